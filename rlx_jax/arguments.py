@@ -1,0 +1,204 @@
+"""Checks the options of a public call and turns them into a `Problem` and its `Operands`."""
+
+import difflib
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rlx_jax.core import dropout
+from rlx_jax.layout import Geometry, Layout
+from rlx_jax.options import Options
+from rlx_jax.problem import Operands, Problem, Window
+from rlx_jax.storage import Storage
+
+# Sums of a position, an offset and a window side must fit int32.
+_FARTHEST = 2**29
+
+
+def check_names(options: Options) -> None:
+    for name in options.keys() - Options.__annotations__.keys():
+        close = difflib.get_close_matches(name, Options.__annotations__, n=1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise TypeError(f"unexpected keyword argument {name!r}{hint}")
+
+
+def describe(
+    storage: Storage, bias: ArrayLike | None, mask: ArrayLike | None, options: Options
+) -> tuple[Problem, Operands]:
+    geometry = storage.geometry
+    bias, mask = _score_shaped("bias", bias, geometry), _score_shaped("mask", mask, geometry)
+    scale = options.get("scale")
+    scale = geometry.head_dim**-0.5 if scale is None else scale
+    offset = options.get("query_offset", 0)
+    problem = Problem(
+        geometry,
+        scale=float(scale) if isinstance(scale, numbers.Real) else None,
+        window=_window(options),
+        query_offset=_near(int(offset)) if isinstance(offset, numbers.Integral) else 0,
+        softcap=_softcap(options),
+        dropout_rate=_dropout_rate(options),
+        precision=_precision(options.get("precision")),
+        reproducible_grad=_flag(options, "reproducible_grad"),
+        implementation=options.get("implementation"),
+        bias_rows=_rows(bias, geometry),
+        mask_rows=_rows(mask, geometry),
+        return_residual=_flag(options, "return_residual"),
+    )
+
+    def per_batch_row(name: str, value: Any) -> Array | None:
+        return _integers(name, value, (geometry.batch,), "[B]")
+
+    def per_head(name: str) -> Array | None:
+        return _reals(name, options.get(name), (geometry.num_heads,), "[H]", problem)
+
+    query_segments, key_segments = _segments(options.get("segment_ids"), geometry)
+    traced_offset = None if isinstance(offset, numbers.Integral) else offset
+    return problem, Operands(
+        storage.qkv,
+        bias,
+        mask,
+        scale=_reals("scale", scale if problem.scale is None else None, (), "a scalar", problem),
+        query_lengths=per_batch_row("query_seq_lengths", options.get("query_seq_lengths")),
+        key_lengths=per_batch_row("key_value_seq_lengths", options.get("key_value_seq_lengths")),
+        query_offset=per_batch_row("query_offset", traced_offset),
+        query_segments=query_segments,
+        key_segments=key_segments,
+        sinks=per_head("sinks"),
+        alibi_slopes=per_head("alibi_slopes"),
+        dropout_seeds=_dropout_seeds(options.get("dropout_rng"), problem),
+    )
+
+
+def _score_shaped(name: str, value: ArrayLike | None, geometry: Geometry) -> Array | None:
+    if value is None:
+        return None
+    array = jnp.asarray(value)
+    seen = f"{array.dtype}{list(array.shape)}"
+    if name == "mask" and array.dtype != bool:
+        raise ValueError(
+            f"mask must be boolean, got {seen}; pass `mask != 0`, or pass additive values as bias"
+        )
+    if name == "bias" and array.dtype == bool:
+        raise ValueError(f"bias is added to the scores, got {seen}; pass booleans as mask")
+    full = (geometry.batch, geometry.num_heads, geometry.query_length, geometry.key_length)
+    shape = (1,) * (4 - array.ndim) + array.shape
+    if array.ndim > 4 or any(size not in (1, want) for size, want in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"{name} {array.shape} does not broadcast to [B,H,Sq,Sk] = {full}; "
+            "axes align from the right, so key padding is [B,1,1,Sk]"
+        )
+    integer = jnp.issubdtype(array.dtype, jnp.integer)
+    return (array.astype(jnp.float32) if integer else array).reshape(shape)
+
+
+def _rows(array: Array | None, geometry: Geometry) -> Layout | None:
+    return None if array is None else Layout(geometry.batch, int(array.shape[0] != 1))
+
+
+def _integers(name: str, value: Any, shape: tuple[int, ...], axes: str) -> Array | None:
+    """An int32 array whose batch axis may be left out."""
+    if value is None:
+        return None
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers, got {array.dtype}{list(array.shape)}; cast it")
+    if array.shape not in (shape, shape[1:], (1, *shape[1:])):
+        raise ValueError(f"{name} must have shape {axes} = {shape}, got {array.shape}")
+    return jnp.broadcast_to(array.astype(jnp.int32), shape)
+
+
+def _reals(
+    name: str, value: Any, shape: tuple[int, ...], axes: str, problem: Problem
+) -> Array | None:
+    """An array in the accumulator's dtype, repeated over the batch."""
+    if value is None:
+        return None
+    array = jnp.asarray(value)
+    if array.shape != shape and (shape or array.size != 1):
+        raise ValueError(f"{name} must be {axes} with shape {shape}, got {array.shape}")
+    array = array.astype(problem.accumulator_dtype).reshape(shape)
+    return jnp.broadcast_to(array, (problem.geometry.batch, *shape))
+
+
+def _segments(ids: Any, geometry: Geometry) -> tuple[Array | None, Array | None]:
+    if isinstance(ids, tuple) and len(ids) != 2:
+        raise ValueError(f"segment_ids must be an array or a pair of them, got {len(ids)} items")
+    query_ids, key_ids = ids if isinstance(ids, tuple) else (ids, ids)
+    if (query_ids is None) != (key_ids is None):
+        raise ValueError("segment_ids must have ids for both the queries and the keys, got a None")
+    axes = "[B,S], or be a (query_ids, key_ids) pair; here [B,{}]"
+    batch = geometry.batch
+    return (
+        _integers("segment_ids", query_ids, (batch, geometry.query_length), axes.format("Sq")),
+        _integers("segment_ids", key_ids, (batch, geometry.key_length), axes.format("Sk")),
+    )
+
+
+def _window(options: Options) -> Window:
+    size = options.get("local_window_size")
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, numbers.Integral | None) for side in sides):
+        raise ValueError(
+            "local_window_size must be an int or a (left, right) pair of ints or None "
+            f"(static in jit), got {size}"
+        )
+    left, right = (None if side is None else _near(int(side)) for side in sides)
+    return left, min(right or 0, 0) if _flag(options, "is_causal") else right
+
+
+def _near(distance: int) -> int:
+    return max(-_FARTHEST, min(distance, _FARTHEST))
+
+
+def _flag(options: Options, name: str) -> bool:
+    value = options.get(name, False)
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} must be a Python bool; add it to jit's static_argnames")
+    return bool(value)
+
+
+def _softcap(options: Options) -> float | None:
+    softcap = options.get("softcap")
+    if softcap is None:
+        return None
+    if not isinstance(softcap, numbers.Real) or not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive float (static in jit) or None, got {softcap}")
+    return float(softcap)
+
+
+def _dropout_rate(options: Options) -> float:
+    rate = options.get("dropout_rate", 0.0)
+    if not isinstance(rate, numbers.Real) or not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate must be a float from 0 to 1 (static in jit), got {rate}")
+    return float(rate)
+
+
+def _dropout_seeds(rng: Array | None, problem: Problem) -> Array | None:
+    if not problem.dropout_rate:
+        return None
+    if rng is None:
+        raise ValueError(f"dropout_rate={problem.dropout_rate} needs a key; pass dropout_rng")
+    return dropout.seeds(rng, problem.geometry.batch, problem.geometry.num_heads)
+
+
+def _precision(precision: Any) -> lax.Precision:
+    """The strictest precision asked for, by the argument or `jax.default_matmul_precision`."""
+    precision = precision or jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    if isinstance(precision, tuple | list):
+        return max(map(_precision, precision), key=lambda level: level.value)
+    if isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm) or (
+        precision in lax.DotAlgorithmPreset.__members__
+    ):
+        # We choose our own algorithms, so a named one gets what is no less accurate than any.
+        return lax.Precision.HIGHEST
+    try:
+        return lax.Precision(precision)
+    except ValueError:
+        raise ValueError(
+            f"precision must be 'default', 'high', 'highest' or a lax.Precision, got {precision!r}"
+        ) from None

@@ -1,0 +1,1 @@
+"""The implementations. Each owns only its loads, matmuls and barriers."""

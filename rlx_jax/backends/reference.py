@@ -1,0 +1,88 @@
+"""Dense attention in plain jnp, differentiated by JAX: the yardstick for every other backend."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.core import dropout, score
+from rlx_jax.core.mask import Band, query_offset, visible_band
+from rlx_jax.layout import Layout
+from rlx_jax.problem import Operands, Problem, Result
+
+_EACH_BATCH_ROW = (slice(None), None, None, None)
+
+
+def forward(problem: Problem, operands: Operands) -> Result:
+    """Builds all `[B,H,Sq,Sk]` scores, in float32 or wider at the highest precision."""
+    geometry, dtype = problem.geometry, problem.accumulator_dtype
+    band = visible_band(problem, operands, _EACH_BATCH_ROW)
+    queries = jnp.arange(geometry.query_length, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    keys = jnp.arange(geometry.key_length, dtype=jnp.int32).reshape(1, 1, 1, -1)
+
+    def heads_first(array: Array, valid: Array) -> Array:
+        array = jnp.where(valid, array.swapaxes(1, 2).astype(dtype), 0)
+        return jnp.repeat(array, geometry.num_heads // array.shape[1], axis=1)
+
+    valid_keys = (keys < band.columns).swapaxes(2, 3)
+    query = heads_first(geometry.query.read(operands.qkv), queries < band.rows)
+    key = heads_first(geometry.key.read(operands.qkv), valid_keys)
+    value = heads_first(geometry.value.read(operands.qkv), valid_keys)
+
+    products = jnp.einsum("bhqd,bhkd->bhqk", query, key, precision=lax.Precision.HIGHEST)
+    logits = _logits(problem, operands, products, queries, keys)
+    logits = logits.masked(_visible(problem, operands, band, queries, keys))
+    weights, residual = _softmax(logits.resolved(), operands.sinks)
+    if (seeds := operands.dropout_seeds) is not None:
+        query_hash = dropout.position_hash(seeds[:, :, 0, None, None], queries)
+        key_hash = dropout.position_hash(seeds[:, :, 1, None, None], keys)
+        keep = dropout.kept(query_hash, key_hash, problem.dropout_rate)
+        weights = dropout.drop(weights, keep) * dropout.gain(problem.dropout_rate)
+
+    output = jnp.einsum("bhqk,bhkd->bhqd", weights, value, precision=lax.Precision.HIGHEST)
+    output = jnp.where(queries < band.rows, output, 0).astype(geometry.dtype)
+    output = output.swapaxes(1, 2) if geometry.layout == "BSHD" else output
+    return Result(output, residual.swapaxes(1, 2) if problem.return_residual else None)
+
+
+def _logits(
+    problem: Problem, operands: Operands, products: Array, queries: Array, keys: Array
+) -> score.Logits:
+    scale = problem.scale if operands.scale is None else operands.scale[_EACH_BATCH_ROW]
+    assert scale is not None
+    alibi = None
+    if operands.alibi_slopes is not None:
+        positions = queries + query_offset(problem, operands, _EACH_BATCH_ROW)
+        alibi = score.alibi(operands.alibi_slopes[:, :, None, None], positions, keys)
+    bias = _per_batch_row(operands.bias, problem.bias_rows)
+    return score.biased(score.scaled(products, scale, problem.softcap), bias, alibi)
+
+
+def _visible(
+    problem: Problem, operands: Operands, band: Band, queries: Array, keys: Array
+) -> Array:
+    start, stop = band.bounds(queries)
+    visible = (start <= keys) & (keys < stop)
+    if (mask := _per_batch_row(operands.mask, problem.mask_rows)) is not None:
+        visible &= mask
+    if operands.query_segments is not None and operands.key_segments is not None:
+        visible &= operands.query_segments[:, None, :, None] == operands.key_segments[:, None, None]
+    return visible
+
+
+def _softmax(logits: Array, sinks: Array | None) -> tuple[Array, Array]:
+    """Weights and log-sum-exp over the last axis, with finite gradients for an empty row."""
+    keys = logits.shape[-1]
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks[:, :, None, None], (*logits.shape[:-1], 1))
+        logits = jnp.concatenate([logits, column], axis=-1)
+    maximum = lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
+    empty = maximum == -jnp.inf
+    weights = jnp.exp(logits - jnp.where(empty, 0, maximum))
+    total = jnp.where(empty, 1, weights.sum(-1, keepdims=True))
+    residual = jnp.where(empty, -jnp.inf, maximum + jnp.log(total))
+    return (weights / total)[..., :keys], residual[..., 0]
+
+
+def _per_batch_row(array: Array | None, rows: Layout | None) -> Array | None:
+    if array is None or rows is None or array.shape[0] in (1, rows.size):
+        return array
+    return array[rows(jnp.arange(rows.size))]

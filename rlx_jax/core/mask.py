@@ -1,0 +1,64 @@
+"""Which keys a query sees: row `i` sees the columns `start[i] <= j < stop[i]`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from rlx_jax.core.integers import Integer, clamp, maximum, minimum, select
+from rlx_jax.problem import Operands, Problem
+
+
+class Interval(NamedTuple):
+    start: Integer
+    stop: Integer
+
+    def intersect(self, other: Interval) -> Interval:
+        return Interval(maximum(self.start, other.start), minimum(self.stop, other.stop))
+
+
+class Band(NamedTuple):
+    """The visible part of one batch row's scores: a diagonal band cut off at the lengths.
+
+    Row `i < rows` sees column `j < columns` when `low <= j - i <= high`. None leaves a side open.
+    """
+
+    rows: Integer
+    columns: Integer
+    low: Integer | None
+    high: Integer | None
+
+    def transposed(self) -> Band:
+        low, high = (None if side is None else -side for side in (self.high, self.low))
+        return Band(self.columns, self.rows, low, high)
+
+    def diagonals(self, row: Integer) -> Interval:
+        """The columns that `row` sees if it is within the length. Both ends rise with `row`."""
+        start = 0 if self.low is None else maximum(row + self.low, 0)
+        stop = self.columns if self.high is None else clamp(row + self.high + 1, 0, self.columns)
+        return Interval(start, stop)
+
+    def bounds(self, row: Integer) -> Interval:
+        """The columns that `row` sees."""
+        start, stop = self.diagonals(row)
+        return Interval(start, select(row < self.rows, stop, 0))
+
+
+def query_offset(problem: Problem, operands: Operands, batch: Any) -> Integer:
+    """The position of the first query. `batch` indexes the operands, which may be refs."""
+    return problem.query_offset if operands.query_offset is None else operands.query_offset[batch]
+
+
+def visible_band(problem: Problem, operands: Operands, batch: Any) -> Band:
+    """Causality, the window and the lengths of a batch row, with queries as rows."""
+
+    def length(lengths: Any, stored: int) -> Integer:
+        return stored if lengths is None else clamp(lengths[batch], 0, stored)
+
+    left, right = problem.window
+    offset = query_offset(problem, operands, batch)
+    return Band(
+        rows=length(operands.query_lengths, problem.geometry.query_length),
+        columns=length(operands.key_lengths, problem.geometry.key_length),
+        low=None if left is None else offset - left,
+        high=None if right is None else offset + right,
+    )

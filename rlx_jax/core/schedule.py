@@ -1,0 +1,116 @@
+"""Which blocks of columns a block of rows visits, and which of those need no masking."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Int32
+
+from rlx_jax.core.integers import Integer, clamp, divide, divide_up, maximum, minimum, select
+from rlx_jax.core.mask import Band
+
+
+class Blocks(NamedTuple):
+    """Visit `start <= block < stop`; of those, `full_start <= block < full_stop` are unmasked.
+
+    The four are in ascending order, and may be arrays that describe many blocks of rows.
+    """
+
+    start: Integer
+    full_start: Integer
+    full_stop: Integer
+    stop: Integer
+
+    @classmethod
+    def ordered(
+        cls, start: Integer, full_start: Integer, full_stop: Integer, stop: Integer
+    ) -> Blocks:
+        start = minimum(start, stop)
+        full_start = clamp(full_start, start, stop)
+        return cls(start, full_start, clamp(full_stop, full_start, stop), stop)
+
+    def intersect(self, other: Blocks) -> Blocks:
+        return Blocks.ordered(
+            maximum(self.start, other.start),
+            maximum(self.full_start, other.full_start),
+            minimum(self.full_stop, other.full_stop),
+            minimum(self.stop, other.stop),
+        )
+
+
+def band_blocks(band: Band, row_block: Integer, block_rows: int, block_columns: int) -> Blocks:
+    """The schedule of one block of rows. Pass `band.transposed()` to walk over queries.
+
+    Rows past `band.rows` have no say: the caller discards what they compute.
+    """
+    first_row = row_block * block_rows
+    top = band.diagonals(first_row)
+    bottom = band.diagonals(minimum(first_row + block_rows, band.rows) - 1)
+    stop = select(first_row < band.rows, bottom.stop, 0)
+    return Blocks.ordered(
+        divide(top.start, block_columns),
+        divide_up(bottom.start, block_columns),
+        divide(top.stop, block_columns),
+        select(top.start < stop, divide_up(stop, block_columns), 0),
+    )
+
+
+def summarised_blocks(
+    some: Bool[Array, "*rows column_blocks"], every: Bool[Array, "*rows column_blocks"]
+) -> Blocks:
+    """The schedule from whether some, and whether every, element of each block is visible."""
+    count = some.shape[-1]
+    block = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), some.shape)
+
+    def first(where: Array) -> Array:
+        return jnp.where(where, block, count).min(-1)
+
+    full_start = first(every)
+    full_stop = first(~every & (block > full_start[..., None]))
+    return Blocks.ordered(first(some), full_start, full_stop, jnp.where(some, block + 1, 0).max(-1))
+
+
+def segment_blocks(
+    row_ids: Int32[Array, "batch rows"],
+    column_ids: Int32[Array, "batch columns"],
+    block_rows: int,
+    block_columns: int,
+) -> Blocks:
+    """Schedules `[batch, row_blocks]` from each block's range of segment ids."""
+    rows = _blocked(row_ids, 1, block_rows)[:, :, None]
+    columns = _blocked(column_ids, 1, block_columns)[:, None]
+    some = (rows.min(-1) <= columns.max(-1)) & (columns.min(-1) <= rows.max(-1))
+    every = (rows.min(-1) == columns.max(-1)) & (columns.min(-1) == rows.max(-1))
+    return summarised_blocks(some, every)
+
+
+def mask_blocks(
+    mask: Bool[Array, "batch heads rows columns"],
+    columns: int,
+    block_rows: int,
+    block_columns: int,
+    transposed: bool = False,
+) -> Blocks:
+    """Schedules `[batch, heads, row_blocks]` from a dense mask, with size 1 where it broadcasts.
+
+    With `transposed`, the mask's last axis holds the rows.
+    """
+    inner, outer = (block_rows, block_columns) if transposed else (block_columns, block_rows)
+    blocks = _blocked(_blocked(mask, 3, inner), 2, outer)
+
+    def arrange(summary: Array) -> Array:
+        summary = summary.swapaxes(2, 3) if transposed else summary
+        return jnp.broadcast_to(summary, (*summary.shape[:3], divide_up(columns, block_columns)))
+
+    return summarised_blocks(arrange(blocks.any((3, 5))), arrange(blocks.all((3, 5))))
+
+
+def _blocked(array: Array, axis: int, block: int) -> Array:
+    """Splits `axis` into blocks. Repeating the edge changes no minimum or maximum."""
+    size = array.shape[axis]
+    block = min(block, size)
+    padding = [(0, -size % block if index == axis else 0) for index in range(array.ndim)]
+    padded = jnp.pad(array, padding, mode="edge")
+    return padded.reshape(*array.shape[:axis], -1, block, *array.shape[axis + 1 :])

@@ -1,0 +1,73 @@
+"""One description of an attention call, shared by dispatch and every backend."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int32, UInt32
+
+from rlx_jax.layout import Geometry, Layout
+
+type Window = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a call that is known at trace time. Hashable."""
+
+    geometry: Geometry
+    scale: float | None  # None when it is traced, and so an operand.
+    window: Window = (None, None)  # Causal attention has a right side of at most 0.
+    query_offset: int = 0  # Unused when it is traced, and so an operand.
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+    precision: lax.Precision = lax.Precision.DEFAULT
+    reproducible_grad: bool = False
+    implementation: str | None = None
+    # From a batch index to an index of the array's first axis. Nested under vmap, so that a
+    # quadratic array is never repeated in memory.
+    bias_rows: Layout | None = None
+    mask_rows: Layout | None = None
+    # What the forward pass returns beside the output.
+    return_residual: bool = False
+    return_statistics: bool = False
+    # The fields of `Operands` that the backward pass differentiates.
+    gradients: frozenset[str] = frozenset()
+
+    @property
+    def accumulator_dtype(self) -> np.dtype:
+        """The dtype of scores, sums and the residual."""
+        return np.dtype(jnp.float64 if self.geometry.dtype == jnp.float64 else jnp.float32)
+
+
+class Operands(NamedTuple):
+    """The arrays of a call, or their gradients. Each has the batch as its first axis.
+
+    Only `bias` and `mask` broadcast. `scale`, `sinks` and `alibi_slopes` have the accumulator's
+    dtype, and lengths may lie outside the arrays.
+    """
+
+    qkv: tuple[Array, ...]  # Rank 4: Q, K and V, or one packed array. See `Geometry`.
+    bias: Float[Array, "rows #heads #queries #keys"] | None = None
+    mask: Bool[Array, "rows #heads #queries #keys"] | None = None
+    scale: Float[Array, " batch"] | None = None
+    query_lengths: Int32[Array, " batch"] | None = None
+    key_lengths: Int32[Array, " batch"] | None = None
+    query_offset: Int32[Array, " batch"] | None = None
+    query_segments: Int32[Array, "batch queries"] | None = None
+    key_segments: Int32[Array, "batch keys"] | None = None
+    sinks: Float[Array, "batch heads"] | None = None
+    alibi_slopes: Float[Array, "batch heads"] | None = None
+    dropout_seeds: UInt32[Array, "batch heads 2"] | None = None
+
+
+class Result(NamedTuple):
+    """What a forward pass returns, or the cotangents of that."""
+
+    output: Array  # Rank 4, in the query's layout.
+    residual: Float[Array, "batch queries heads"] | None = None
+    # Each row's maximum and sum, in units private to the backend. The backward pass cannot work
+    # from the residual alone: beside a bias of -1e9 it rounds the sum away.
+    statistics: Float[Array, "batch heads 2 queries"] | None = None
