@@ -1,0 +1,248 @@
+"""Runs Mosaic GPU kernels on a CPU, in JAX's interpreter with race detection.
+
+The interpreter lacks some things that our kernels use. They are added here through JAX's private
+API: aliased views, asynchronous `wgmma`, predicated and reducing stores, atomic addition,
+accumulator stores, and an error in place of a hang on a deadlock.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src import source_info_util
+from jax._src.pallas.mosaic_gpu import primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
+from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret, params, shared_memory
+from jax._src.state.types import AbstractRef
+from jax.experimental import io_callback
+
+AVAILABLE = jax.__version_info__ >= (0, 12)
+DEADLOCK_SECONDS = 30
+
+_atomic = threading.Lock()
+# For each warpgroup, oldest first: (accumulator, operands in shared memory).
+_wgmma_in_flight = collections.defaultdict(collections.deque)
+
+
+@contextlib.contextmanager
+def interpret_gpu():
+    """Interprets the kernels that are traced and run inside; skips the test on JAX 0.11.
+
+    A race, a misused barrier or a deadlock raises when the result is awaited. Memory starts as NaN.
+    """
+    if not AVAILABLE:
+        pytest.skip("the GPU interpreter runs warp-specialised kernels only from JAX 0.12")
+    # Copies that share a slot of the vector clock can hide a race, so give them many.
+    settings = params.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=64)
+    with (
+        mock.patch.multiple(jaxpr_interpret, JaxprInterpreter=_Interpreter, resolve_ref=_resolve),
+        mock.patch.multiple(callbacks, copy_smem_to_gmem=_copy_smem_to_gmem),
+        mock.patch.multiple(shared_memory, Barrier=_ImpatientBarrier),
+        params.force_gpu_interpret_mode(settings),
+    ):
+        try:
+            yield
+            jax.effects_barrier()
+        finally:
+            # A failed kernel must not poison the next one.
+            jax._src.dispatch.runtime_tokens.clear()
+            callbacks.reset_gpu_interpret_mode_state()
+            _wgmma_in_flight.clear()
+
+
+def _resolve(aval, keys, transforms):
+    """Finds the buffer behind a ref. Groups of a union with equal shapes share their buffers."""
+    if not hasattr(aval, "refs"):
+        return keys, transforms
+    member, *rest = transforms
+    groups = [[(ref.shape, ref.dtype) for ref in jax.tree.leaves(group)] for group in aval.refs]
+    first_alike = groups.index(groups[member.alias_group_idx])
+    return keys[member.idx - sum(map(len, groups[first_alike : member.alias_group_idx]))], (*rest,)
+
+
+class _Interpreter(jaxpr_interpret.JaxprInterpreter):
+    """Adds a rule for each primitive that has a method `rule_<name of the primitive>`."""
+
+    def interpret(self, jaxpr, token, *args):
+        # The base class dispatches by a closed `match`, so ours travel as its opaque primitive.
+        equations = [
+            eqn.replace(primitive=primitives.inline_mgpu_p, params={"original": eqn})
+            if hasattr(self, f"rule_{eqn.primitive.name}")
+            else eqn
+            for eqn in jaxpr.eqns
+        ]
+        return super().interpret(jaxpr.replace(eqns=equations), token, *args)
+
+    def _interpret_inline_mgpu_p(self, eqn, token, get_inputs):
+        if (original := eqn.params.get("original")) is None:
+            return super()._interpret_inline_mgpu_p(eqn, token, get_inputs)
+        return getattr(self, f"rule_{original.primitive.name}")(original, token, *get_inputs())
+
+    def on_host(self, function, eqn, token, *args):
+        """Calls `function(thread, source_info, *args)` in program order."""
+
+        @callbacks.fail_on_exception
+        def call(token, thread, *args):
+            function(thread, eqn.source_info, *args)
+            return token
+
+        return io_callback(call, callbacks.TOKEN_SHAPE_DTYPE, token, self.thread, *args)
+
+    def rule_jit(self, eqn, token, *inputs):
+        body = eqn.params["jaxpr"]
+        return self.interpret(body, token, *body.consts, *inputs)
+
+    def rule_mma(self, eqn, token, accumulator, a, b):
+        return token, [accumulator + jnp.dot(a, b, preferred_element_type=accumulator.dtype)]
+
+    def rule_wgmma_ref(self, eqn, token, accumulator, a, b, *leaves):
+        trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
+        transforms = jax.tree_util.treedef_tuple(trees).unflatten(leaves)
+        operands = [
+            _resolve(var.aval, value, view) if isinstance(var.aval, AbstractRef) else value
+            for var, value, view in zip(eqn.invars, (accumulator, a, b), transforms, strict=False)
+        ]
+        return self.on_host(_start_wgmma, eqn, token, *operands), []
+
+    def rule_wgmma_wait(self, eqn, token):
+        return self.on_host(_finish_wgmma, eqn, token, eqn.params["n"]), []
+
+    def rule_wgmma_accumulator_deref(self, eqn, token, accumulator):
+        token = self.on_host(_finish_wgmma, eqn, token, eqn.params["wait_n"], accumulator)
+        token, value = self._interpret_wgmma_accumulator_deref_p(eqn, token, lambda: [accumulator])
+        return token, [value]
+
+    def rule_wgmma_accumulator_store(self, eqn, token, accumulator, value):
+        token = self.on_host(_store_accumulator, eqn, token, accumulator, value)
+        return token, [value] * len(eqn.outvars)
+
+    def rule_run_state(self, eqn, token, *inputs):
+        token, outputs = self._interpret_run_state_p(eqn, token, lambda: inputs)
+        return self.on_host(_finish_wgmma, eqn, token, 0), outputs
+
+    def rule_mgpu_atomic_store(self, eqn, token, *leaves):
+        assert eqn.params["atomic_type"] == primitives.AtomicOpType.ADD, "only addition is modelled"
+        keys, transforms, value = eqn.params["args_tree"].unflatten(leaves)
+        ref = _resolve(eqn.invars[0].aval, keys, transforms)
+        return self.on_host(_atomic_add, eqn, token, ref, value), []
+
+
+def _memory():
+    return callbacks._get_shared_memory()
+
+
+def _locate(key, transforms=()):
+    key = shared_memory.HostAllocationKey.from_array(key)
+    return key, _memory().access(key, jax.tree.map(int, transforms))
+
+
+def _read(place, thread):
+    return _memory().get_buffer_content(*place, thread, increment_clock=False)[0]
+
+
+def _add(place, value, thread):
+    with _atomic:
+        old = _read(place, thread)
+        total = np.asarray(old + value, old.dtype)
+        _memory().store_buffer_content(*place, total, thread, increment_clock=False)
+
+
+def _check_tensor_core_reads(thread, source_info, places):
+    memory = _memory()
+    with memory.lock:
+        # The tensor core borrows the clock slot of the warpgroup's last warp.
+        memory.clocks[thread].inc(memory.thread_to_vc_position(thread.warp(3)))
+        clock = memory.clocks[thread].async_smem_clock.copy()
+    for place in places:
+        callbacks.get_races().check_read(thread, clock, *place, source_info=source_info)
+
+
+def _start_wgmma(thread, source_info, accumulator, *operands):
+    places, matrices = [], []
+    for operand in operands:
+        if isinstance(operand, tuple):
+            places.append(_locate(*operand))
+            operand = _read(places[-1], thread)
+        matrices.append(np.asarray(operand).astype(np.float32))
+    _check_tensor_core_reads(thread, source_info, places)
+    accumulator = _locate(*accumulator)
+    with np.errstate(all="ignore"):
+        _add(accumulator, np.matmul(*matrices), thread)
+    _wgmma_in_flight[thread].append((accumulator[0], places))
+
+
+def _finish_wgmma(thread, source_info, leave, accumulator=None):
+    """Operands are read again when a `wgmma` is awaited, so releasing one early is a race."""
+    in_flight = _wgmma_in_flight[thread]
+    while leave is not None and len(in_flight) > int(leave):
+        _check_tensor_core_reads(thread, source_info, in_flight.popleft()[1])
+    if accumulator is not None and _locate(accumulator)[0] in [key for key, _ in in_flight]:
+        where = source_info_util.summarize(source_info)
+        raise RuntimeError(f"an accumulator is used while its wgmma is in flight, at {where}")
+
+
+def _store_accumulator(thread, source_info, accumulator, value):
+    _finish_wgmma(thread, source_info, None, accumulator)
+    _memory().store_buffer_content(*_locate(accumulator), np.asarray(value), thread)
+
+
+def _atomic_add(thread, source_info, ref, value):
+    # Additions commute, so they are checked as reads: they race only with plain writes.
+    place, clock = _locate(*ref), _memory().incr_clock(thread).generic_clock
+    callbacks.get_races().check_read(thread, clock, *place, source_info=source_info)
+    _add(place, np.asarray(value), thread)
+
+
+_plain_copy_smem_to_gmem = callbacks.copy_smem_to_gmem
+
+
+@callbacks.fail_on_exception
+def _copy_smem_to_gmem(*, token, thread, predicate, reduction_op, **copy):
+    taken = predicate is None or bool(predicate)
+    if taken and reduction_op is None:
+        return _plain_copy_smem_to_gmem(
+            token=token, thread=thread, predicate=None, reduction_op=None, **copy
+        )
+    memory = _memory()
+    clock = memory.incr_clock(thread)
+    if taken:
+        assert reduction_op == "add", "only addition is modelled"
+        source, (key, window) = (
+            _locate(copy[f"{side}_allocation_key_as_array"], copy[f"{side}_transforms"])
+            for side in ("src", "dst")
+        )
+        clock.inc(memory.get_next_tma_thread_id())
+        check = functools.partial(callbacks.get_races().check_read, thread, clock.async_smem_clock)
+        check(*source, copy["source_info"])
+        check(key, window, copy["source_info"])
+        shape = memory.buffer_shape_and_dtype(key).shape
+        if inside := callbacks._clip_store_to_shape(window, _read(source, thread), shape):
+            _add((key, inside[0]), inside[1], thread)
+    # A skipped copy still commits a group, which `wait_smem_to_gmem` counts.
+    memory.add_copy_smem_to_gmem_clocks(thread, clock, clock)
+    return token
+
+
+class _ImpatientCondition(threading.Condition):
+    def wait(self):
+        if not super().wait(DEADLOCK_SECONDS):
+            raise TimeoutError
+
+
+class _ImpatientBarrier(shared_memory.Barrier):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.cv = _ImpatientCondition()
+
+    def wait(self, thread, logging_info):
+        try:
+            super().wait(thread, logging_info)
+        except TimeoutError:
+            where = source_info_util.summarize(logging_info.source_info)
+            raise RuntimeError(f"deadlock: {thread} waits on {self} at {where}") from None
