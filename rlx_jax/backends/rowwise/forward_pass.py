@@ -1,0 +1,67 @@
+"""The forward pass: an online softmax over the key blocks of each strip."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from rlx_jax.backends.rowwise.spans import Span, put
+from rlx_jax.backends.rowwise.tile import Strip
+from rlx_jax.backends.rowwise.walk import Walk
+from rlx_jax.core import dropout, softmax
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem, Result
+
+type _Partial = tuple[softmax.RowStatistics, Array]
+
+
+def forward(
+    problem: Problem, operands: Operands, device: Device, *, static_loops: bool = False
+) -> Result:
+    """Differentiable in forward mode, and with `static_loops` in reverse mode too."""
+    geometry, dtype = problem.geometry, problem.accumulator_dtype
+    walk = Walk(problem, operands, device, static_loops)
+
+    def step(strip: Strip, result: Result) -> Result:
+        block = _attend(walk, strip)
+        batch, heads, queries = strip.spans
+        places = (
+            strip.locate(geometry.output, heads, queries),
+            (batch, queries, heads),
+            (batch, heads, None, queries),
+        )
+        return Result._make(
+            None if array is None else put(array, spans, values)
+            for array, spans, values in zip(result, places, block, strict=True)
+        )
+
+    batch, heads, queries = geometry.batch, geometry.num_heads, geometry.query_length
+    blank = Result(
+        jnp.zeros(geometry.output.stored_shape, geometry.dtype),
+        jnp.zeros((batch, queries, heads), dtype) if problem.return_residual else None,
+        jnp.zeros((batch, heads, 2, queries), dtype) if problem.return_statistics else None,
+    )
+    return walk.over_strips(step, blank)
+
+
+def _attend(walk: Walk, strip: Strip) -> tuple[Array, Array, Array]:
+    """A strip's output, residual and statistics, each in its stored order."""
+    problem, sinks = strip.problem, strip.operands.sinks
+    query = strip.load_query()
+
+    def step(keys: Span, partial: _Partial) -> _Partial:
+        seen, accumulator = partial
+        tile = strip.tile(query, keys)
+        seen, weights, shrink = softmax.absorb(seen, tile.logits)
+        update = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
+        return seen, accumulator * shrink[..., None] + update
+
+    shape = (*query.shape[:3], problem.geometry.value_dim)
+    accumulator = jnp.zeros(shape, problem.accumulator_dtype)
+    seen = softmax.RowStatistics.empty(accumulator[..., 0])
+    seen, accumulator = walk.over_keys(strip, step, (seen, accumulator))
+
+    sink = None if sinks is None else strip.per_head(sinks)[..., 0]
+    factor, residual, log2_total = softmax.finish(seen, strip.unit, sink)
+    output = accumulator * (factor * dropout.gain(problem.dropout_rate))[..., None]
+    # An infinite total tells the backward pass that the row saw no key.
+    statistics = jnp.stack([seen.maximum, jnp.where(seen.total == 0, jnp.inf, log2_total)], axis=2)
+    return strip.reorder(output), residual.swapaxes(1, 2), statistics

@@ -1,0 +1,202 @@
+"""One tile of scores, `[batch, heads, queries, keys]`, as both passes see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx_jax.backends.rowwise.spans import Span, Spans, all_of, take, zero_unless
+from rlx_jax.core import dropout, score
+from rlx_jax.core.mask import Band, query_offset, visible_band
+from rlx_jax.devices import Device
+from rlx_jax.layout import Placement
+from rlx_jax.layout.geometry import in_order
+from rlx_jax.problem import Operands, Problem
+
+
+class Tile(NamedTuple):
+    """What a block of keys contributes to a strip."""
+
+    key: Array
+    value: Array
+    products: Array
+    capped: score.Logits
+    logits: score.Logits
+    keep: Array | None
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A block of batch rows, heads and queries, which meets the keys one block at a time."""
+
+    problem: Problem
+    operands: Operands
+    device: Device
+    batch: Span
+    kv_heads: Span
+    queries: Span
+
+    @property
+    def heads(self) -> Span:
+        group = self.problem.geometry.group
+        start, size, owned_from = self.kv_heads
+        return Span(start * group, size * group, None if owned_from is None else owned_from * group)
+
+    @property
+    def spans(self) -> tuple[Span, Span, Span]:
+        return self.batch, self.heads, self.queries
+
+    @property
+    def local(self) -> Operands:
+        """The per-row scalars of this strip's batch rows, shaped to broadcast against a tile."""
+        names = ("scale", "query_lengths", "key_lengths", "query_offset")
+        present = {name: getattr(self.operands, name) for name in names}
+        return Operands(
+            (),
+            **{
+                name: take(array, [self.batch]).reshape(-1, 1, 1, 1)
+                for name, array in present.items()
+                if array is not None
+            },
+        )
+
+    @property
+    def band(self) -> Band:
+        return visible_band(self.problem, self.local, ...)
+
+    @property
+    def scale(self) -> float | Array:
+        scale = self.problem.scale if self.local.scale is None else self.local.scale
+        assert scale is not None
+        return scale
+
+    @property
+    def unit(self) -> float:
+        """The factor that every tile's logits leave pending."""
+        if self.operands.bias is not None or self.operands.alibi_slopes is not None:
+            return 1.0
+        return score.scaled(jnp.float32(0), self.problem.scale or 0.0, self.problem.softcap).unit
+
+    @property
+    def owned(self) -> Array | None:
+        """The rows that no other strip computes."""
+        return all_of(*(span.owned(axis, 4) for axis, span in enumerate(self.spans)))
+
+    @property
+    def within_length(self) -> Array | None:
+        if self.operands.query_lengths is None:
+            return None
+        return self.queries.indices(2, 4) < self.band.rows
+
+    def per_head(self, array: Array) -> Array:
+        """This strip's part of a `[batch, heads]` array."""
+        return take(array, self.spans[:2])[:, :, None, None]
+
+    def locate(self, placement: Placement, heads: Span, positions: Span) -> Spans:
+        first = placement.first_head
+        owned_from = None if heads.owned_from is None else heads.owned_from + first
+        stored_heads = Span(heads.start + first, heads.size, owned_from)
+        return in_order(placement.order, self.batch, stored_heads, positions, None)
+
+    def reorder(self, block: Array) -> Array:
+        """Converts between the stored order and `[batch, heads, positions, dim]`, either way."""
+        return block.swapaxes(1, 2) if self.problem.geometry.layout == "BSHD" else block
+
+    def load_rows(self, array: Array, placement: Placement) -> Array:
+        block = self.reorder(take(array, self.locate(placement, self.heads, self.queries)))
+        return block.astype(self._matmul_dtype)
+
+    def load_query(self) -> Array:
+        placement = self.problem.geometry.query
+        block = self.load_rows(self.operands.qkv[placement.array], placement)
+        return zero_unless(self.within_length, block)
+
+    def tile(self, query: Array, keys: Span) -> Tile:
+        problem, operands = self.problem, self.operands
+        key = self._load_keys(problem.geometry.key, keys)
+        value = self._load_keys(problem.geometry.value, keys)
+        products = self.pair(query, key)
+        capped = score.scaled(products, self.scale, problem.softcap)
+        bias = alibi = None
+        if operands.bias is not None:
+            bias = take(operands.bias, (*self.spans, keys), problem.bias_rows)
+        if operands.alibi_slopes is not None:
+            alibi = self.alibi(self.per_head(operands.alibi_slopes), keys)
+        logits = score.biased(capped, bias, alibi).masked(self._visible(keys))
+        return Tile(key, value, products, capped, logits, self._keep(keys))
+
+    def alibi(self, slopes: Array, keys: Span) -> Array:
+        positions = self.queries.indices(2, 4) + query_offset(self.problem, self.local, ...)
+        return score.alibi(slopes, positions, keys.indices(3, 4))
+
+    def pair(self, per_query: Array, per_key: Array) -> Array:
+        """`[b,h,q,d] x [b,hkv,k,d] -> [b,h,q,k]`"""
+        product = self._matmul(self._fold(per_query), per_key, 3, 3)
+        return product.reshape(*per_query.shape[:3], -1)
+
+    def sum_over_keys(self, weights: Array, per_key: Array) -> Array:
+        """`[b,h,q,k] x [b,hkv,k,d] -> [b,h,q,d]`"""
+        return self._matmul(self._fold(weights), per_key, 3, 2).reshape(*weights.shape[:3], -1)
+
+    def sum_over_queries(self, weights: Array, per_query: Array) -> Array:
+        """`[b,h,q,k] x [b,h,q,d] -> [b,hkv,k,d]`"""
+        return self._matmul(self._fold(weights), self._fold(per_query), 2, 2)
+
+    def _fold(self, block: Array) -> Array:
+        """Makes the query heads of a group into more rows of their key head's matmul."""
+        return block.reshape(self.batch.size, self.kv_heads.size, -1, block.shape[-1])
+
+    def _matmul(self, left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
+        precision = self.problem.precision
+        if self.device.platform == "tpu" and precision == lax.Precision.DEFAULT:
+            precision = lax.Precision.HIGH  # The default there rounds float32 to bfloat16.
+        return lax.dot_general(
+            left.astype(self._matmul_dtype),
+            right.astype(self._matmul_dtype),
+            (((left_axis,), (right_axis,)), ((0, 1), (0, 1))),
+            precision=precision,
+            preferred_element_type=self.problem.accumulator_dtype,
+        )
+
+    @property
+    def _matmul_dtype(self) -> np.dtype:
+        dtype = np.dtype(self.problem.geometry.dtype)
+        if self.device.platform == "cpu":
+            return self.problem.accumulator_dtype
+        return dtype if dtype.itemsize > 1 else np.dtype(jnp.bfloat16)
+
+    def _load_keys(self, placement: Placement, keys: Span) -> Array:
+        stored = self.operands.qkv[placement.array]
+        block = self.reorder(take(stored, self.locate(placement, self.kv_heads, keys)))
+        block = block.astype(self._matmul_dtype)
+        if self.operands.key_lengths is None:
+            return block
+        return zero_unless(keys.indices(2, 4) < self.band.columns, block)
+
+    def _visible(self, keys: Span) -> Array | None:
+        operands, band = self.operands, self.band
+        columns = keys.indices(3, 4)
+        start, stop = band.diagonals(self.queries.indices(2, 4))
+        conditions = [self.within_length, keys.owned(3, 4)]
+        if band.low is not None:
+            conditions.append(start <= columns)
+        if band.high is not None or operands.key_lengths is not None:
+            conditions.append(columns < stop)
+        if operands.mask is not None:
+            conditions.append(take(operands.mask, (*self.spans, keys), self.problem.mask_rows))
+        if operands.query_segments is not None and operands.key_segments is not None:
+            query_ids = take(operands.query_segments, (self.batch, self.queries))
+            key_ids = take(operands.key_segments, (self.batch, keys))
+            conditions.append(query_ids[:, None, :, None] == key_ids[:, None, None, :])
+        return all_of(*conditions)
+
+    def _keep(self, keys: Span) -> Array | None:
+        if (seeds := self.operands.dropout_seeds) is None:
+            return None
+        query_hash = dropout.position_hash(self.per_head(seeds[..., 0]), self.queries.indices(2, 4))
+        key_hash = dropout.position_hash(self.per_head(seeds[..., 1]), keys.indices(3, 4))
+        return dropout.kept(query_hash, key_hash, self.problem.dropout_rate)

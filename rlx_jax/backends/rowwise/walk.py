@@ -1,0 +1,111 @@
+"""The loops of both passes: over strips, and over the key blocks that a strip can see."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rlx_jax.backends.rowwise.spans import Span, take
+from rlx_jax.backends.rowwise.tile import Strip
+from rlx_jax.backends.rowwise.tiling import choose_tiles
+from rlx_jax.core.integers import Integer, divide_up, split
+from rlx_jax.core.mask import Interval
+from rlx_jax.core.schedule import band_blocks, mask_blocks, segment_blocks
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem
+
+
+class Walk:
+    """With `static_loops` every loop has a fixed length, so that reverse mode can run over it."""
+
+    def __init__(
+        self, problem: Problem, operands: Operands, device: Device, static_loops: bool
+    ) -> None:
+        self._call = problem, operands, device
+        self._problem, self._static_loops = problem, static_loops
+        self._tiles = tiles = choose_tiles(problem, operands, device)
+        key_length = problem.geometry.key_length
+        self._key_blocks = divide_up(key_length, tiles.keys)
+        self._by_segments = self._by_mask = None
+        if self._key_blocks == 1:
+            return
+        if operands.query_segments is not None and operands.key_segments is not None:
+            ids = operands.query_segments, operands.key_segments
+            self._by_segments = segment_blocks(*ids, tiles.queries, tiles.keys)
+        if operands.mask is not None:
+            self._by_mask = mask_blocks(operands.mask, key_length, tiles.queries, tiles.keys)
+
+    def over_strips[T](self, step: Callable[[Strip, T], T], carry: T) -> T:
+        geometry, tiles = self._problem.geometry, self._tiles
+        query_blocks = divide_up(geometry.query_length, tiles.queries)
+        head_blocks = divide_up(geometry.num_kv_heads, tiles.kv_heads)
+        count = divide_up(geometry.batch, tiles.batch) * head_blocks * query_blocks
+
+        def visit(index: Integer, carry: T) -> T:
+            index, query_block = split(index, query_blocks)
+            batch_block, head_block = split(index, head_blocks)
+            strip = Strip(
+                *self._call,
+                Span.block(batch_block, tiles.batch, geometry.batch),
+                Span.block(head_block, tiles.kv_heads, geometry.num_kv_heads),
+                Span.block(query_block, tiles.queries, geometry.query_length),
+            )
+            return step(strip, carry)
+
+        return self._loop(Interval(0, count), count, visit, carry)
+
+    def over_keys[T](self, strip: Strip, step: Callable[[Span, T], T], carry: T) -> T:
+        def visit(block: Integer, carry: T) -> T:
+            keys = Span.block(block, self._tiles.keys, self._problem.geometry.key_length)
+            return step(keys, carry)
+
+        blocks = Interval(0, 1) if self._key_blocks == 1 else self._visible_blocks(strip)
+        return self._loop(blocks, self._key_blocks, visit, carry)
+
+    def _visible_blocks(self, strip: Strip) -> Interval:
+        """From the first key block that any row of the strip sees to the last."""
+        tiles, band = self._tiles, strip.band
+        query_block = divide_up(strip.queries.start, tiles.queries)
+        schedules = []
+        if not all(isinstance(side, int) for side in band[:2]) or band[2:] != (None, None):
+            by_band = band_blocks(band, query_block, tiles.queries, tiles.keys)
+            schedules.append(Interval(by_band.start, by_band.stop))
+        for blocks, heads, rows in (
+            (self._by_segments, (), None),
+            (self._by_mask, (strip.heads,), self._problem.mask_rows),
+        ):
+            if blocks is not None:
+                spans = (strip.batch, *heads, Span(query_block, 1))
+                ends = (take(end, spans, rows) for end in (blocks.start, blocks.stop))
+                schedules.append(Interval(*ends))
+        return reduce(Interval.intersect, map(self._hull, schedules), Interval(0, self._key_blocks))
+
+    def _hull(self, intervals: Interval) -> Interval:
+        start, stop = intervals
+        if isinstance(start, int) and isinstance(stop, int):
+            return intervals
+        return Interval(jnp.where(start < stop, start, self._key_blocks).min(), jnp.max(stop))
+
+    def _loop[T](
+        self, interval: Interval, count: int, visit: Callable[[Integer, T], T], carry: T
+    ) -> T:
+        """Visits `interval`, which lies within `range(count)`."""
+        start, stop = interval
+        if isinstance(start, int) and isinstance(stop, int):
+            if stop - start <= 1:
+                return visit(start, carry) if start < stop else carry
+            step = visit
+        elif self._static_loops:
+            start, stop = 0, count
+
+            def step(index: Integer, carry: T, /) -> T:
+                inside = (interval.start <= index) & (index < interval.stop)
+                return lax.cond(inside, visit, lambda _, carry: carry, index, carry)
+        else:
+            return lax.fori_loop(jnp.int32(start), jnp.int32(stop), visit, carry)
+        # Reverse mode then recomputes each tile instead of keeping them all.
+        body = jax.checkpoint(step, prevent_cse=False) if self._static_loops else step
+        indices = jnp.arange(start, stop, dtype=jnp.int32)
+        return lax.scan(lambda carry, index: (body(index, carry), None), carry, indices)[0]

@@ -1,0 +1,182 @@
+"""The row-wise backend against the reference, on tiles small enough to leave ragged edges."""
+
+from dataclasses import replace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rlx_jax.attention import describe_packed, describe_separate
+from rlx_jax.backends import reference, rowwise
+from rlx_jax.backends.rowwise import walk
+from rlx_jax.backends.rowwise.tiling import Tiles
+from rlx_jax.devices import H100, Device
+from rlx_jax.layout import Layout
+from rlx_jax.problem import Result
+
+CPU = Device("cpu", "cpu")
+BATCH, QUERIES, KEYS, HEADS, KV_HEADS = 3, 13, 19, 6, 3
+DIFFERENTIABLE = ("qkv", "bias", "scale", "alibi_slopes")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def describe(bias=None, mask=None, dtype=np.float32, batch=BATCH, **options):
+    shapes = (QUERIES, HEADS, 5), (KEYS, KV_HEADS, 5), (KEYS, KV_HEADS, 7)
+    qkv = [normal(batch, *shape).astype(dtype) for shape in shapes]
+    if options.get("layout") == "BHSD":
+        qkv = [array.swapaxes(1, 2) for array in qkv]
+    return describe_separate(*qkv, bias, mask, {"return_residual": True, **options})[1:]
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 2, 5, 4))
+
+
+def differentiable(operands):
+    present = {name: getattr(operands, name) for name in DIFFERENTIABLE}
+    return {name: value for name, value in present.items() if value is not None}
+
+
+def cotangent_for(problem):
+    geometry = problem.geometry
+    output = normal(*geometry.output.stored_shape, seed=1).astype(geometry.dtype)
+    residual = normal(geometry.batch, geometry.query_length, geometry.num_heads)
+    return Result(output, residual.astype(problem.accumulator_dtype))
+
+
+def by_rows(problem, operands, cotangent, device=CPU, **keywords):
+    names = frozenset(differentiable(operands))
+    problem = replace(problem, return_statistics=True, gradients=names)
+    result = rowwise.forward(problem, operands, device, **keywords)
+    gradients = rowwise.backward(problem, operands, device, result, cotangent, **keywords)
+    return result._replace(statistics=None), differentiable(gradients)
+
+
+def by_reference(problem, operands, cotangent):
+    def run(inputs):
+        return reference.forward(problem, operands._replace(**inputs))
+
+    result, pull_back = jax.vjp(run, differentiable(operands))
+    return result, pull_back(cotangent)[0]
+
+
+def assert_matches_reference(problem, operands, tolerance=2e-5, device=CPU):
+    cotangent = cotangent_for(problem)
+    actual = jax.jit(lambda *arrays: by_rows(problem, *arrays, device))(operands, cotangent)
+    expected = jax.jit(by_reference, static_argnums=0)(problem, operands, cotangent)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    widened = jax.tree.map(lambda array: np.asarray(array, np.float64), (actual, expected))
+    chex.assert_trees_all_close(*widened, atol=tolerance, rtol=tolerance)
+
+
+def everything():
+    return dict(
+        bias=normal(1, HEADS, QUERIES, KEYS),
+        mask=normal(BATCH, 1, QUERIES, KEYS) > -1,
+        scale=np.array(0.4),
+        local_window_size=(9, 2),
+        query_offset=np.array([0, 6, -4]),
+        query_seq_lengths=np.array([13, 7, 11]),
+        key_value_seq_lengths=np.array([10, 19, 5]),
+        softcap=3.0,
+        sinks=normal(HEADS),
+        alibi_slopes=np.linspace(0, 0.3, HEADS),
+        dropout_rate=0.25,
+        dropout_rng=jax.random.key(0),
+    )
+
+
+CASES = {
+    "plain": lambda: {},
+    "causal BHSD": lambda: dict(is_causal=True, query_offset=-2, layout="BHSD"),
+    "segments and key bias": lambda: dict(
+        segment_ids=(np.arange(QUERIES) // 4, np.arange(KEYS) // 7), bias=normal(BATCH, 1, 1, KEYS)
+    ),
+    "mask for each head": lambda: dict(
+        mask=np.arange(KEYS) // 4 == np.arange(HEADS).reshape(-1, 1, 1), softcap=2.0
+    ),
+    "everything": everything,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_options_across_ragged_tiles(small_tiles, case):
+    assert_matches_reference(*describe(**CASES[case]()))
+
+
+def test_packed_gradient_is_one_array(small_tiles):
+    qkv = normal(BATCH, KEYS, HEADS + 2 * KV_HEADS, 5)
+    options = {"is_causal": True, "return_residual": True}
+    assert_matches_reference(*describe_packed(qkv, KV_HEADS, None, None, options)[1:])
+
+
+def test_bias_and_mask_rows_nested_by_vmap(small_tiles):
+    problem, operands = describe(batch=6)
+    problem = replace(problem, bias_rows=Layout((3, 2), (0, 1)), mask_rows=Layout((3, 2), (1, 0)))
+    mask = np.arange(KEYS) < np.array([3, 19, 9]).reshape(3, 1, 1, 1)
+    operands = operands._replace(bias=normal(2, 1, QUERIES, KEYS), mask=mask)
+    assert_matches_reference(problem, operands)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "device", "tolerance"),
+    [
+        (jnp.float16, CPU, 4e-3),
+        (jnp.bfloat16, H100, 4e-2),
+        (jnp.float8_e4m3fn, CPU, 0.25),
+        (jnp.float64, CPU, 1e-12),
+    ],
+)
+def test_dtypes_under_strict_promotion(small_tiles, dtype, device, tolerance):
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        options = {**everything(), "bias": normal(QUERIES, KEYS).astype(dtype)}
+        assert_matches_reference(*describe(dtype=dtype, **options), tolerance, device)
+
+
+def test_nan_past_the_lengths_changes_nothing(small_tiles):
+    problem, operands = describe(**{**everything(), "bias": normal(BATCH, 1, QUERIES, KEYS)})
+    cotangent = cotangent_for(problem)
+    queries = np.arange(QUERIES) < np.asarray(operands.query_lengths)[:, None]
+    keys = np.arange(KEYS) < np.asarray(operands.key_lengths)[:, None]
+
+    def poison(array, valid):
+        return np.where(np.expand_dims(valid, tuple(range(valid.ndim, array.ndim))), array, np.nan)
+
+    poisoned = operands._replace(
+        qkv=tuple(map(poison, operands.qkv, (queries, keys, keys))),
+        bias=poison(operands.bias, queries[:, None, :, None] & keys[:, None, None]),
+    )
+    run = jax.jit(lambda *arrays: by_rows(problem, *arrays))
+    actual = run(poisoned, jax.tree.map(lambda array: poison(array, queries), cotangent))
+    assert not any(np.isnan(array).any() for array in jax.tree.leaves(actual))
+    chex.assert_trees_all_equal(actual, run(operands, cotangent))
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_both_passes_differentiate_at_ties_and_in_empty_rows(small_tiles, mode):
+    problem, operands = describe(is_causal=True, query_offset=-2, bias=np.zeros(KEYS, np.float32))
+    query, key, value = operands.qkv
+    operands = operands._replace(qkv=(query.at[:, 5:8].set(0), key, value))
+    inputs, cotangent = differentiable(operands), cotangent_for(problem)
+
+    def like(tree):
+        return jax.tree.map(lambda array: normal(*array.shape, seed=2), tree)
+
+    def derivative(passes, **keywords):
+        def run(inputs):
+            return passes(problem, operands._replace(**inputs), cotangent, **keywords)
+
+        if mode == "forward":
+            return jax.jvp(run, (inputs,), (like(inputs),))[1]
+        outputs, pull_back = jax.vjp(run, inputs)
+        return pull_back(like(outputs))
+
+    actual = jax.jit(lambda: derivative(by_rows, static_loops=mode == "reverse"))()
+    expected = jax.jit(lambda: derivative(by_reference))()
+    chex.assert_trees_all_close(actual, expected, atol=1e-4, rtol=1e-4)
