@@ -1,0 +1,47 @@
+"""Chooses the implementation: a pure function of the call and the device."""
+
+import os
+from typing import NamedTuple
+
+from rlx_jax.backends import hopper, rowwise
+from rlx_jax.backends.contract import Backend
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem
+
+FORCE_ROW_VARIABLE = "RLX_FORCE_ATTENTION_ROW"
+
+# In order of preference. The last refuses nothing.
+BACKENDS: dict[str, Backend] = {"mosaic_gpu": hopper, "xla": rowwise}
+
+
+class Choice(NamedTuple):
+    implementation: str
+    passed_over: dict[str, str]  # Why, for each implementation that would have been preferred.
+
+
+def requested(implementation: str | None) -> str | None:
+    """The implementation that the argument, or else the environment, asks for."""
+    names = [*BACKENDS, "reference"]
+    if implementation is None:
+        return "xla" if os.environ.get(FORCE_ROW_VARIABLE, "0") not in ("", "0") else None
+    if implementation not in names:
+        raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
+    return implementation
+
+
+def choose(problem: Problem, operands: Operands, device: Device) -> Choice:
+    """Raises if the problem names an implementation that cannot run it."""
+    if (name := problem.implementation) is not None:
+        if name in BACKENDS and (why := BACKENDS[name].refusal(problem, operands, device)):
+            raise ValueError(
+                f"implementation={name!r} cannot run this call: {why}; "
+                "pass implementation=None to choose one that can"
+            )
+        why = f"{name!r} was asked for, by name or through {FORCE_ROW_VARIABLE}"
+        return Choice(name, {other: why for other in BACKENDS if other != name})
+    passed_over: dict[str, str] = {}
+    for name, backend in BACKENDS.items():
+        if (why := backend.refusal(problem, operands, device)) is None:
+            return Choice(name, passed_over)
+        passed_over[name] = why
+    raise AssertionError(f"every implementation refused: {passed_over}")
