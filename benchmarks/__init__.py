@@ -1,0 +1,1 @@
+"""Times rlx_jax beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,149 @@
+"""Times rlx_jax and every installed peer on this machine's device, and checks each output."""
+
+import argparse
+import fnmatch
+import importlib.metadata
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from benchmarks.cases import Case, Result, Settings, Step
+from benchmarks.contenders import CONTENDERS, OURS, installed_peers
+from benchmarks.report import Run, markdown, write_report
+from benchmarks.workers import run_in_process, run_in_workers
+from benchmarks.workloads import CONFIGS, ConfigError, load_workloads
+
+_PACKAGES = ("jax", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "tokamax", "flash-attn3-jax")
+_GPU_BYTES_PER_WORKER = 2e9
+
+
+def main(command_line: list[str]) -> int:
+    """Returns 0 if every case of rlx_jax ran and matched the reference."""
+    parser = _parser()
+    arguments = parser.parse_args(command_line)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
+    device = jax.devices()[0]
+    try:
+        cases = _select_cases(arguments, device.platform)
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    except (ConfigError, OSError) as error:
+        parser.exit(2, f"{error}\n")
+
+    command = shlex.join(["python", "-m", "benchmarks", *command_line])
+    name = f"a CPU ({os.cpu_count()} cores)" if device.platform == "cpu" else device.device_kind
+    run = Run(command, name, device.platform, _versions(), results=[])
+    _record(_events(cases, arguments, device), cases, run, arguments.output)
+    print(markdown(run), flush=True)
+
+    from benchmarks.plot import write_plot  # Late, since matplotlib is slow to import.
+
+    write_plot(run, arguments.output / "results.png")
+    print(f"\nWrote results.md, results.json and results.png in {arguments.output}")
+    return any(result.status != "ok" for result in run.results if result.contender == OURS)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    peers = [contender for contender in CONTENDERS if contender != OURS]
+    add("--config", type=Path, help="default: configs/cpu.toml or configs/accelerator.toml")
+    add("--groups", nargs="+", metavar="PATTERN", help="only these groups")
+    add("--rows", nargs="+", metavar="PATTERN", help="only these workloads, such as 'd128-*'")
+    add("--passes", nargs="+", choices=("forward", "train"), default=("forward", "train"))
+    add("--peers", nargs="*", choices=peers, help="default: all that are installed; may be empty")
+    add("--implementation", help="of rlx_jax; default: its own choice")
+    add("--output", type=Path, default=Path("results"), help="a folder; default: %(default)s")
+    add(
+        "--workers",
+        type=int,
+        help="processes that compile at once; default: two a core on a GPU, else 0 (this process)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=100,
+        help="seconds a worker may take to compile a case, a fifth of it to time one; default: 100",
+    )
+    add(
+        "--score-limit",
+        type=float,
+        default=Settings().score_limit / 1e9,
+        metavar="GB",
+        help="skip the xla peer when its score matrix is larger; default: %(default)g",
+    )
+    return parser
+
+
+def _select_cases(arguments: argparse.Namespace, platform: str) -> list[Case]:
+    path = arguments.config or CONFIGS / ("cpu.toml" if platform == "cpu" else "accelerator.toml")
+    workloads = load_workloads(path)
+    groups = _matching(list(workloads), arguments.groups, f"{path}: --groups")
+    names = [name for group in groups for name in workloads[group]]
+    names = _matching(names, arguments.rows, f"{path}: --rows")
+    peers = installed_peers(platform) if arguments.peers is None else arguments.peers
+    cases = [
+        Case(group, name, workload, pass_name, contender)
+        for group in groups
+        for name, workload in workloads[group].items()
+        for pass_name in workload.passes
+        for contender in dict.fromkeys([OURS, *peers])
+        if name in names and pass_name in arguments.passes
+    ]
+    if not cases:
+        raise ConfigError(f"{path}: the filters leave nothing to time (decode has no train pass)")
+    return cases
+
+
+def _matching(names: list[str], patterns: list[str] | None, source: str) -> list[str]:
+    for pattern in patterns or ():
+        if not fnmatch.filter(names, pattern):
+            raise ConfigError(f"{source} {pattern} matches none of {', '.join(names)}")
+    return [name for name in names if any(fnmatch.fnmatch(name, p) for p in patterns or ["*"])]
+
+
+def _events(
+    cases: list[Case], arguments: argparse.Namespace, device: jax.Device
+) -> Iterator[Step | Result]:
+    settings = Settings(arguments.implementation, arguments.score_limit * 1e9)
+    count = arguments.workers or 0
+    if arguments.workers is None and device.platform == "gpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
+        count = max(1, min(2 * (os.cpu_count() or 1), int(memory / _GPU_BYTES_PER_WORKER)))
+    if count > 0:
+        return run_in_workers(cases, settings, count, arguments.timeout)
+    return run_in_process(cases, settings)
+
+
+def _record(events: Iterator[Step | Result], cases: list[Case], run: Run, folder: Path) -> None:
+    """Shows progress, and rewrites the report after each result so that a cut run loses none."""
+    order = [(case.group, case.name, case.pass_name, case.contender) for case in cases]
+    interval = 0.1 if sys.stderr.isatty() else 5  # Keeps a log short.
+    with tqdm(total=len(cases), unit="case", mininterval=interval, miniters=0) as progress:
+        for event in events:
+            if isinstance(event, Result):
+                run.results.append(event)
+                run.results.sort(
+                    key=lambda x: order.index((x.group, x.name, x.pass_name, x.contender))
+                )
+                write_report(run, folder)
+            elif case := event.case:
+                step = f"{event.action} {case.name} {case.pass_name} {case.contender}"
+                progress.set_postfix_str(step, refresh=False)
+            progress.update(len(run.results) - progress.n)
+
+
+def _versions() -> dict[str, str]:
+    return {
+        package: distribution.version
+        for package in _PACKAGES
+        for distribution in importlib.metadata.distributions(name=package)
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

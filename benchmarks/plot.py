@@ -1,0 +1,44 @@
+"""Plots a run: a panel for each quantity, a line for each row, a mark for each contender."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.report import Run
+
+_PANELS = {
+    "microseconds": "Time (µs)",
+    "teraflops_per_second": "TFLOP/s",
+    "gigabytes_per_second": "GB/s",
+    "temporary_megabytes": "Temporary memory (MB)",
+    "compile_seconds": "Compile time (s)",
+}
+_STYLES = {
+    contender: {"marker": marker, "color": f"C{index}", "fillstyle": "none"}
+    for index, (contender, marker) in enumerate(zip(CONTENDERS, "os^vD", strict=True))
+}
+_STYLES[OURS]["fillstyle"] = "full"
+
+
+def write_plot(run: Run, path: Path) -> None:
+    rows = run.rows()
+    figure = Figure(figsize=(16, 1.6 + 0.25 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS), sharey=True)
+    for panel, (field, title) in zip(panels, _PANELS.items(), strict=True):
+        for contender in run.contenders():
+            lines = [line for line, row in enumerate(rows) if row.checked_time(contender)]
+            values = [getattr(rows[line].results[contender], field) for line in lines]
+            style = _STYLES[contender]
+            panel.plot(values, lines, linestyle="", label=contender, clip_on=False, **style)
+        if field in ("microseconds", "temporary_megabytes"):
+            panel.set_xscale("symlog", linthresh=1)
+        if field != "microseconds":
+            panel.set_xlim(left=0)
+        panel.set_title(title)
+        panel.grid(alpha=0.3)
+    panels[0].set_yticks(range(len(rows)), [f"{row.name} {row.pass_name}" for row in rows])
+    panels[0].set_ylim(len(rows) - 0.5, -0.5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.suptitle(f"{run.device}, JAX {run.versions['jax']}")
+    figure.savefig(path, dpi=100)

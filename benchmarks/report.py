@@ -1,0 +1,163 @@
+"""Writes a run as JSON and as Markdown tables."""
+
+import dataclasses
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import pydantic
+from tabulate import tabulate
+
+from benchmarks.cases import Result
+from benchmarks.contenders import CONTENDERS, OURS
+
+# Below about this many operations a byte, memory sets an accelerator's pace.
+_MEMORY_BOUND_INTENSITY = 100
+
+
+class Row(NamedTuple):
+    """One pass of one workload."""
+
+    group: str
+    name: str
+    pass_name: str
+    results: dict[str, Result]  # by contender
+
+    def checked_time(self, contender: str) -> float | None:
+        result = self.results.get(contender)
+        return result.microseconds if result and result.status == "ok" else None
+
+    @property
+    def best_peer(self) -> str | None:
+        peers = [peer for peer in self.results if peer != OURS]
+        times = [(time, peer) for peer in peers if (time := self.checked_time(peer))]
+        return min(times)[1] if times else None
+
+    @property
+    def speed_up(self) -> float | None:
+        ours, best = self.checked_time(OURS), self.checked_time(self.best_peer or "")
+        return best / ours if ours and best else None
+
+
+@dataclasses.dataclass
+class Run:
+    command: str
+    device: str
+    platform: str
+    versions: dict[str, str]
+    results: list[Result]
+
+    def rows(self) -> list[Row]:
+        grouped: dict[tuple[str, str, str], dict[str, Result]] = defaultdict(dict)
+        for result in self.results:
+            grouped[result.group, result.name, result.pass_name][result.contender] = result
+        return [Row(*key, results) for key, results in grouped.items()]
+
+    def contenders(self) -> list[str]:
+        present = {result.contender for result in self.results}
+        return [contender for contender in CONTENDERS if contender in present]
+
+
+RUN_JSON = pydantic.TypeAdapter(Run)
+
+
+def write_report(run: Run, folder: Path) -> None:
+    (folder / "results.json").write_bytes(RUN_JSON.dump_json(run, indent=1) + b"\n")
+    (folder / "results.md").write_text(markdown(run) + "\n", encoding="utf-8")
+
+
+def markdown(run: Run) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    clock = "the device time of all kernels in a call" if run.platform == "gpu" else "wall clock"
+    method = (
+        f"`{run.command}` on {run.device} with {versions}.\n"
+        f"Times are in µs: {clock}, median of 9. Speed-ups are over the best peer.\n"
+        "Rate, temporary memory, compile time and relative error are those of rlx_jax."
+    )
+    sections = (method, _notes(run), _times_table(run), _means_table(run))
+    return "\n\n".join(filter(None, sections))
+
+
+def _times_table(run: Run) -> str:
+    peers = [contender for contender in run.contenders() if contender != OURS]
+    lines = []
+    for row in run.rows():
+        ours = row.results.get(OURS)
+        line = {"Workload": row.name, "Pass": row.pass_name}
+        line["Implementation"] = (ours and ours.implementation) or ""
+        line |= {contender: _time(row.results.get(contender)) for contender in (OURS, *peers)}
+        line |= {"Best peer": row.best_peer or "", "Speed-up": _ratio(row.speed_up)}
+        lines.append(line | _details(ours))
+    return _table(lines)
+
+
+def _details(result: Result | None) -> dict[str, str]:
+    if not (result and result.teraflops_per_second and result.gigabytes_per_second):
+        return {}
+    operations, traffic = result.teraflops_per_second, result.gigabytes_per_second
+    is_memory_bound = 1e3 * operations / traffic < _MEMORY_BOUND_INTENSITY
+    return {
+        "Rate": f"{_number(traffic)} GB/s" if is_memory_bound else f"{_number(operations)} TFLOP/s",
+        "Temp. MB": _number(result.temporary_megabytes),
+        "Compile s": _number(result.compile_seconds),
+        "Error": "" if result.error is None else f"{result.error:.0e}",
+    }
+
+
+def _means_table(run: Run) -> str:
+    groups = defaultdict(list)
+    for row in run.rows():
+        groups[row.group].append(row)
+    lines = [
+        {
+            "Geometric mean": group,
+            "Forward": _mean([row for row in rows if row.pass_name == "forward"]),
+            "Train": _mean([row for row in rows if row.pass_name == "train"]),
+            "Both": _mean(rows),
+            "Lowest row": _ratio(min(_speed_ups(rows), default=None)),
+        }
+        for group, rows in groups.items()
+    ]
+    return _table(lines)
+
+
+def _speed_ups(rows: list[Row]) -> list[float]:
+    return [row.speed_up for row in rows if row.speed_up]
+
+
+def _mean(rows: list[Row]) -> str:
+    if not (ratios := _speed_ups(rows)):
+        return ""
+    coverage = f" ({len(ratios)} of {len(rows)} rows)" if len(ratios) < len(rows) else ""
+    return _ratio(statistics.geometric_mean(ratios)) + coverage
+
+
+def _notes(run: Run) -> str:
+    """What went wrong. A peer's reason for refusing is routine, and stays in the JSON."""
+    return "\n".join(
+        f"- {result.contender}, {result.name} {result.pass_name}, {result.status}: {result.note}"
+        for result in run.results
+        if result.status != "ok"
+        and (result.contender == OURS or result.status not in ("refused", "skipped"))
+    )
+
+
+def _table(lines: list[dict[str, str]]) -> str:
+    return tabulate(lines, "keys", "github", disable_numparse=True)
+
+
+def _time(result: Result | None) -> str:
+    if result is None:
+        return ""
+    return _number(result.microseconds) if result.status == "ok" else result.status
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.2f}×" if value else ""  # noqa: RUF001
