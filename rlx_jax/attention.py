@@ -1,8 +1,11 @@
 """The public attention functions."""
 
+import numbers
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -10,6 +13,11 @@ from rlx_jax import arguments, dispatch, transforms
 from rlx_jax.options import Options
 from rlx_jax.problem import Operands, Problem
 from rlx_jax.storage import Storage, packed_storage, separate_storage
+
+_ARRAY_OPTIONS = frozenset(
+    {"scale", "query_seq_lengths", "key_value_seq_lengths", "query_offset"}
+    | {"segment_ids", "sinks", "alibi_slopes", "dropout_rng"}
+)
 
 
 def dot_product_attention(
@@ -56,7 +64,7 @@ def dot_product_attention(
     Returns:
         The output, stored like the query, or `(output, residual)` with `return_residual`.
     """
-    return describe_separate(query, key, value, bias, mask, options).run()
+    return _run(describe_separate, (query, key, value), (), bias, mask, options)
 
 
 def packed_attention(
@@ -73,7 +81,39 @@ def packed_attention(
     `num_kv_heads`; the batch axis may be left out. The output is `[B,S,H,D]`, or `[B,S,H*D]`
     for flat input. Everything else is as in `dot_product_attention`.
     """
-    return describe_packed(qkv, num_kv_heads, bias, mask, options).run()
+    return _run(describe_packed, (qkv,), (num_kv_heads,), bias, mask, options)
+
+
+def _run(
+    describe: Callable[..., "Call"],
+    qkv: tuple,
+    sizes: tuple,
+    bias: Any,
+    mask: Any,
+    options: Options,
+) -> Any:
+    """Runs under `jit`, so that a repeated call is checked, traced and compiled only once."""
+    static: dict[str, Any] = {"implementation": dispatch.requested(options.get("implementation"))}
+    traced = {}
+    for name, value in options.items():
+        if name in _ARRAY_OPTIONS and not isinstance(value, numbers.Real):
+            traced[name] = jnp.asarray(value) if isinstance(value, list) else value
+        else:
+            static.setdefault(name, tuple(value) if isinstance(value, list) else value)
+    settings = (describe, sizes, tuple(static.items()))
+    try:
+        hash(settings)
+    except TypeError:  # An array for a static option: `describe` accepts it, or says what is wrong.
+        return _attention(settings, qkv, bias, mask, traced)
+    return _compiled(settings, qkv, bias, mask, traced)
+
+
+def _attention(settings: tuple, qkv: tuple, bias: Any, mask: Any, traced: dict[str, Any]) -> Any:
+    describe, sizes, static = settings
+    return describe(*qkv, *sizes, bias, mask, dict(static) | traced).run()
+
+
+_compiled = jax.jit(_attention, static_argnums=0)
 
 
 class Call(NamedTuple):

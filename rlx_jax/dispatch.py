@@ -1,17 +1,22 @@
 """Chooses the implementation: a pure function of the call and the device."""
 
+import functools
 import os
+import warnings
 from typing import NamedTuple
 
 from rlx_jax.backends import hopper, rowwise
 from rlx_jax.backends.contract import Backend
-from rlx_jax.devices import Device
+from rlx_jax.devices import H100, Device
 from rlx_jax.problem import Operands, Problem
 
 FORCE_ROW_VARIABLE = "RLX_FORCE_ATTENTION_ROW"
 
 # In order of preference. The last refuses nothing.
 BACKENDS: dict[str, Backend] = {"mosaic_gpu": hopper, "xla": rowwise}
+
+# A device that each specialised backend is written for.
+_HOME_DEVICES = {"mosaic_gpu": H100}
 
 
 class Choice(NamedTuple):
@@ -45,3 +50,26 @@ def choose(problem: Problem, operands: Operands, device: Device) -> Choice:
             return Choice(name, passed_over)
         passed_over[name] = why
     raise AssertionError(f"every implementation refused: {passed_over}")
+
+
+def check_request(problem: Problem, operands: Operands) -> None:
+    """Raises, before the device is known, if a named implementation could run on none."""
+    if problem.implementation in _HOME_DEVICES:
+        choose(problem, operands, _HOME_DEVICES[problem.implementation])
+
+
+def backend(problem: Problem, operands: Operands, device: Device) -> Backend:
+    """The backend to run. Warns if an accelerator falls to the row-wise path unasked."""
+    name, passed_over = choose(problem, operands, device)
+    if name == "xla" and problem.implementation is None and device.platform != "cpu":
+        reasons = "; ".join(f"{other}: {why}" for other, why in passed_over.items())
+        _warn_once(
+            f"attention runs row-wise on {device.name}, which is slower than a kernel ({reasons}). "
+            "Pass implementation='xla' to accept that without this warning"
+        )
+    return BACKENDS[name]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

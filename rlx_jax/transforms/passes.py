@@ -1,0 +1,100 @@
+"""What each primitive computes, once the device is known."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rlx_jax import dispatch
+from rlx_jax.backends import rowwise
+from rlx_jax.backends.contract import Backend
+from rlx_jax.core.mask import visible_band
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem, Result
+from rlx_jax.transforms.primitives import Inputs, is_none
+
+type Pass = Callable[[Operands], Any]
+
+
+def compute(problem: Problem, device: Device, inputs: Inputs) -> Result | Operands:
+    """The chosen backend runs the forward and backward passes; all else is row-wise."""
+    operands, saved, cotangent, directions = inputs
+    if directions:
+        function = _rowwise_pass(problem, device, cotangent)
+        for direction in directions:
+            function = _derivative(function, direction)
+        return function(operands)
+    backend = dispatch.backend(problem, operands, device)
+    if cotangent is None:
+        return backend.forward(problem, operands, device)
+    assert saved is not None
+    return _gradients(backend, problem, operands, device, saved, cotangent)
+
+
+def _rowwise_pass(problem: Problem, device: Device, cotangent: Result | None) -> Pass:
+    """The forward or the backward pass, as a function of the operands alone."""
+    if cotangent is None:
+        plain = replace(problem, return_statistics=False, gradients=frozenset())
+        return lambda operands: rowwise.forward(plain, operands, device)
+    problem = replace(problem, return_residual=True, return_statistics=True)
+
+    def backward(operands: Operands) -> Operands:
+        saved = rowwise.forward(problem, operands, device)
+        return _gradients(rowwise, problem, operands, device, saved, cotangent)
+
+    return backward
+
+
+def _derivative(function: Pass, direction: Operands) -> Pass:
+    """Forward mode keeps no scores, so memory stays linear in the length at every order."""
+
+    def derivative(operands: Operands) -> Any:
+        def moved(moving: Operands) -> Any:
+            return function(
+                jax.tree.map(lambda m, x: x if m is None else m, moving, operands, is_leaf=is_none)
+            )
+
+        return jax.jvp(moved, (restrict(operands, direction),), (direction,))[1]
+
+    return derivative
+
+
+def restrict[T](tree: T, pattern: Any) -> T:
+    """`tree` with None wherever `pattern` has None."""
+    return jax.tree.map(lambda p, x: None if p is None else x, pattern, tree, is_leaf=is_none)
+
+
+def _gradients(
+    backend: Backend,
+    problem: Problem,
+    operands: Operands,
+    device: Device,
+    saved: Result,
+    cotangent: Result,
+) -> Operands:
+    gradients = backend.backward(problem, operands, device, saved, cotangent)
+    if "sinks" in problem.gradients:
+        gradients = gradients._replace(sinks=_sink_gradient(problem, operands, saved, cotangent))
+    return Operands(**{name: getattr(gradients, name) for name in problem.gradients})
+
+
+def _sink_gradient(problem: Problem, operands: Operands, saved: Result, cotangent: Result) -> Array:
+    """A sink is a key whose value is zero and whose weight is `exp(sink - residual)`."""
+    assert operands.sinks is not None and saved.residual is not None
+    geometry, dtype = problem.geometry, problem.accumulator_dtype
+    queries = jnp.arange(geometry.query_length, dtype=jnp.int32)[None, :, None]
+    valid = queries < visible_band(problem, operands, (slice(None), None, None)).rows
+
+    output, output_cotangent = (
+        jnp.where(valid[..., None], geometry.output.read([result.output]).astype(dtype), 0)
+        for result in (saved, cotangent)
+    )
+    pull = -(output * output_cotangent).sum(-1)
+    if cotangent.residual is not None:
+        # Past the length the residual is the sink itself, so only garbage is left out.
+        pull += jnp.where(valid | jnp.isfinite(cotangent.residual), cotangent.residual, 0)
+    residual = jnp.where(saved.residual == -jnp.inf, 0, saved.residual)
+    return (jnp.exp(operands.sinks[:, None] - residual) * pull).sum(1)

@@ -1,0 +1,87 @@
+"""Attention and its derivatives as JAX primitives.
+
+With `f` the forward pass, `x` the operands and `t1..tk` any number of directions:
+
+- `forward_p` is `f(x)`.
+- `tangent_p` is the derivative of `f(x)` along `t1..tk`.
+- `backward_p` is the derivative of `gradient of <cotangent, f(x)>` along `t1..tk`, with k >= 0.
+
+Derivatives are symmetric in their directions, so differentiating or transposing any of the three
+gives these three again, at every order.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import xla
+from jax.tree_util import PyTreeDef
+
+from rlx_jax import dispatch
+from rlx_jax.problem import Operands, Problem, Result
+
+
+class Inputs(NamedTuple):
+    """The arguments of any of the primitives."""
+
+    operands: Operands
+    # What the forward pass saved, for first derivatives only. It is a cache: derivatives with
+    # respect to the operands already account for it.
+    saved: Result | None = None
+    cotangent: Result | None = None
+    directions: tuple[Operands, ...] = ()  # None stands for zeros, inside `qkv` too.
+
+
+def bind(problem: Problem, inputs: Inputs) -> Any:
+    """Applies the primitive that `inputs` call for: gradients if there is a cotangent."""
+    primitive = backward_p if inputs.cotangent else tangent_p if inputs.directions else forward_p
+    arrays, tree = jax.tree.flatten(inputs)
+    outputs = primitive.bind(*arrays, problem=problem, tree=tree)
+    types = output_types(problem, jax.tree.map(jax.typeof, inputs))
+    return jax.tree.structure(types).unflatten(outputs)
+
+
+def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
+    """The abstract values of the outputs, from those of the inputs."""
+    if inputs.cotangent:
+        gradients = Operands(**{name: getattr(inputs.operands, name) for name in problem.gradients})
+        return jax.tree.map(lambda operand: operand.update(weak_type=False), gradients)
+
+    def like_query(shape: Sequence[int], dtype: Any) -> Any:
+        query: Any = inputs.operands.qkv[0]
+        sharding = query.sharding.update(spec=jax.P())
+        return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+    geometry, dtype = problem.geometry, problem.accumulator_dtype
+    batch, heads, queries = geometry.batch, geometry.num_heads, geometry.query_length
+    with_statistics = problem.return_statistics and not inputs.directions
+    return Result(
+        like_query(geometry.output.stored_shape, geometry.dtype),
+        like_query((batch, queries, heads), dtype) if problem.return_residual else None,
+        like_query((batch, heads, 2, queries), dtype) if with_statistics else None,
+    )
+
+
+def is_none(value: object) -> bool:
+    return value is None
+
+
+def _abstract_eval(*types: ShapedArray, problem: Problem, tree: PyTreeDef) -> list[ShapedArray]:
+    inputs = tree.unflatten(types)
+    if not (inputs.cotangent or inputs.directions or problem.geometry.is_empty):
+        dispatch.check_request(problem, inputs.operands)
+    return jax.tree.leaves(output_types(problem, inputs))
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(f"rlx_attention_{name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_abstract_eval)
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    return primitive
+
+
+forward_p, tangent_p, backward_p = map(_primitive, ("forward", "tangent", "backward"))
