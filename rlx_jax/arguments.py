@@ -58,6 +58,7 @@ def describe(
 
     query_segments, key_segments = _segments(options.get("segment_ids"), geometry)
     traced_offset = None if isinstance(offset, numbers.Integral) else offset
+    offsets = per_batch_row("query_offset", traced_offset)
     return problem, Operands(
         storage.qkv,
         bias,
@@ -65,7 +66,7 @@ def describe(
         scale=_reals("scale", scale if problem.scale is None else None, (), "a scalar", problem),
         query_lengths=per_batch_row("query_seq_lengths", options.get("query_seq_lengths")),
         key_lengths=per_batch_row("key_value_seq_lengths", options.get("key_value_seq_lengths")),
-        query_offset=per_batch_row("query_offset", traced_offset),
+        query_offset=None if offsets is None else offsets.clip(-_FARTHEST, _FARTHEST),
         query_segments=query_segments,
         key_segments=key_segments,
         sinks=per_head("sinks"),
