@@ -1,0 +1,22 @@
+"""Sets the process up before NumPy and JAX load, and picks the tests that this machine can run."""
+
+import os
+
+# Many test processes share one GPU and the CPU's cores.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, metavar="N", help="random cases for each backend")
+    parser.addoption("--sweep-start", type=int, default=0, metavar="SEED", help="their first seed")
+
+
+def pytest_collection_modifyitems(config, items):
+    import jax
+
+    if not getattr(jax.devices()[0], "compute_capability", "").startswith("9."):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -1,0 +1,145 @@
+"""Every backend gives the oracle's output, residual and gradients, within the accuracy rule."""
+
+import itertools
+
+import jax
+import pytest
+
+import rlx_jax
+from tests.support.backends import EVERY, HOPPER, USUAL, XLA, XLA_ON_GPU, case, each_case
+from tests.support.calls import booleans, normal, random_call, segments, slopes, traced
+
+CAUSAL = {"is_causal": True}
+RESIDUAL = {"return_residual": True}
+
+# The dense reference has no tiles, and the row-wise path does not care about head sizes.
+SHAPES = {
+    "length_1": case(queries=1, heads=8, **CAUSAL),
+    "length_8": case(HOPPER, queries=8, heads=8, dim=32, **RESIDUAL),
+    "length_63": case(HOPPER, queries=63, dim=128, **CAUSAL),
+    "length_197": case(*EVERY, queries=197, batch=1),
+    "length_577_causal": case(XLA, HOPPER, queries=577, batch=1, heads=3, **CAUSAL, **RESIDUAL),
+    "length_1000": case(HOPPER, queries=1000, batch=1, heads=3, dtype="float16"),
+    "whole_tiles": case(HOPPER, queries=768, batch=1, heads=3, dim=128),
+    "one_query": case(queries=1, keys=577, heads=8, kv_heads=2, dim=128),
+    "more_queries_causal": case(XLA, HOPPER, queries=577, keys=197, **CAUSAL),
+    "more_keys_causal": case(HOPPER, queries=197, keys=577, dim=128, **CAUSAL),
+    "head_25": case(queries=63, dim=25),
+    "head_32": case(HOPPER, queries=577, dim=32, **CAUSAL),
+    "head_40": case(HOPPER, queries=577, keys=77, dim=40, dtype="float16"),
+    "head_72": case(HOPPER, queries=256, dim=72, **RESIDUAL),
+    "head_80": case(HOPPER, queries=577, dim=80, **CAUSAL),
+    "head_96": case(HOPPER, queries=450, dim=96),
+    "head_128_causal": case(HOPPER, queries=1000, batch=1, heads=4, kv_heads=2, dim=128, **CAUSAL),
+    "head_192_value_128": case(queries=330, dim=192, value_dim=128, **CAUSAL),
+    "head_64_value_128": case(HOPPER, queries=197, value_dim=128),
+    "head_256": case(HOPPER, queries=197, dim=256, **RESIDUAL),
+    "head_256_causal": case(HOPPER, queries=577, kv_heads=1, dim=256, dtype="float16", **CAUSAL),
+    "head_320": case(XLA, XLA_ON_GPU, queries=63, dim=320, **CAUSAL),
+    "grouped": case(
+        *EVERY, queries=260, batch=1, heads=4, kv_heads=2, dim=128, **CAUSAL, **RESIDUAL
+    ),
+    "one_key_head": case(HOPPER, queries=330, heads=7, kv_heads=1),
+}
+
+STORAGE = {
+    "BHSD": case(storage="BHSD", heads=4, kv_heads=2, keys=330, **RESIDUAL),
+    "BHSD_inferred": case(storage="BHSD inferred", queries=63, dim=128, **CAUSAL),
+    "flat": case(storage="flat", queries=63, heads=4, kv_heads=2, value_dim=32, **RESIDUAL),
+    "unbatched": case(storage="unbatched", queries=63, **RESIDUAL),
+    "unbatched_flat": case(storage="unbatched flat", queries=63),
+    "packed": case(*EVERY, storage="packed", queries=197, batch=1, dtype="float16", **RESIDUAL),
+    "packed_flat": case(storage="packed flat", queries=330, dim=72, **CAUSAL),
+    "packed_grouped": case(storage="packed grouped", heads=6, kv_heads=2, dim=128, **CAUSAL),
+    "packed_long": case(HOPPER, storage="packed", queries=1000, batch=1, heads=3),
+}
+
+DTYPES = {
+    "float32": case(*USUAL, XLA_ON_GPU, dtype="float32", **CAUSAL, **RESIDUAL),
+    "float32_packed_head_25": case(storage="packed", queries=191, heads=8, dim=25, dtype="float32"),
+    "float32_highest": case(*USUAL, XLA_ON_GPU, dtype="float32", precision="highest", **RESIDUAL),
+    "float64": case(
+        dtype="float64",
+        bias=normal("HQK", "float64"),
+        sinks=normal("H", "float64"),
+        scale=traced(0.1, "float64"),
+        softcap=3.0,
+        **CAUSAL,
+        **RESIDUAL,
+    ),
+}
+
+LONG = {"queries": 450}
+OPTIONS = {
+    "negative_scale": case(scale=-0.3, **CAUSAL, **RESIDUAL),
+    "zero_scale": case(scale=0.0, **CAUSAL, **RESIDUAL),
+    "traced_scale": case(scale=traced(-0.2), **CAUSAL),
+    "window": case(queries=700, batch=1, local_window_size=(210, 30), **RESIDUAL),
+    "window_open_to_the_right": case(**LONG, local_window_size=(70, None), query_offset=100),
+    "lengths": case(
+        **LONG,
+        batch=4,
+        query_seq_lengths=[450, 193, 0, 64],
+        key_value_seq_lengths=[1, 449, 200, 0],
+        **RESIDUAL,
+    ),
+    "negative_offset": case(**LONG, query_offset=-200, **CAUSAL, **RESIDUAL),
+    "traced_offsets": case(
+        keys=577, batch=4, query_offset=[377, 0, -70, 900], local_window_size=250, **CAUSAL
+    ),
+    "documents": case(queries=700, segment_ids=segments(4), **CAUSAL),
+    "scattered_segments": case(keys=330, segment_ids=segments(3, scattered=True, pair=True)),
+    "mask": case(keys=333, mask=booleans("BHQK")),
+    "bias": case(keys=333, bias=normal("BHQK", "bfloat16"), **RESIDUAL),
+    "bias_for_each_key": case(**LONG, bias=normal("B11K"), **CAUSAL),
+    "bias_for_each_query": case(bias=normal("Q1"), **RESIDUAL),
+    "softcap": case(**LONG, softcap=5.0, magnitude=2.0, dim=128, **CAUSAL),
+    "alibi": case(keys=450, heads=4, kv_heads=2, alibi_slopes=slopes(), query_offset=120),
+    "sinks": case(**LONG, heads=4, sinks=normal("H"), query_offset=-5, **CAUSAL, **RESIDUAL),
+    "dropout": case(**LONG, heads=4, kv_heads=2, dropout_rate=0.3, **RESIDUAL),
+    "dropout_of_everything": case(XLA, HOPPER, queries=63, dropout_rate=1.0, **RESIDUAL),
+    "reproducible_grad": case(XLA, HOPPER, queries=577, kv_heads=1, reproducible_grad=True),
+    "all_together": case(
+        *EVERY,
+        XLA_ON_GPU,
+        keys=260,
+        kv_heads=1,
+        storage="BHSD",
+        bias=normal("HQK"),
+        mask=booleans("B1QK"),
+        scale=traced(0.2),
+        local_window_size=(150, 9),
+        query_seq_lengths=[200, 130],
+        key_value_seq_lengths=[250, 260],
+        query_offset=[60, -3],
+        segment_ids=segments(2, pair=True),
+        softcap=8.0,
+        sinks=normal("H"),
+        alibi_slopes=slopes(),
+        dropout_rate=0.1,
+        **CAUSAL,
+        **RESIDUAL,
+    ),
+}
+
+
+@each_case(SHAPES | STORAGE | DTYPES | OPTIONS)
+def test_conforms(backend, arguments):
+    backend.check(random_call(**arguments))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_hopper_takes_the_core_cases(dtype, dim):
+    """A case that a kernel refuses is skipped above, so what it must not refuse is pinned here."""
+    for length, kv_heads, causal, residual in itertools.product((1, 197), (2, 8), *[(0, 1)] * 2):
+        options = {"is_causal": bool(causal), "return_residual": bool(residual), "device": "H100"}
+        storages = [
+            ([(3, length, heads, dim) for heads in (8, kv_heads, kv_heads)], {}),
+            ([(3, heads, length, dim) for heads in (8, kv_heads, kv_heads)], {"layout": "BHSD"}),
+            ([(3, length, 8 + 2 * kv_heads, dim)], {"num_kv_heads": kv_heads}),
+        ]
+        for shapes, layout in storages:
+            arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+            plan = rlx_jax.explain(*arrays, **layout, **options)
+            assert (plan.implementation, plan.copies) == ("mosaic_gpu", ()), str(plan)
