@@ -35,7 +35,7 @@ def main(command_line: list[str]) -> int:
         parser.exit(2, f"{error}\n")
 
     command = shlex.join(["python", "-m", "benchmarks", *command_line])
-    name = f"a CPU ({os.cpu_count()} cores)" if device.platform == "cpu" else device.device_kind
+    name = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
     run = Run(command, name, device.platform, _versions(), results=[])
     _record(_events(cases, arguments, device), cases, run, arguments.output)
     print(markdown(run), flush=True)

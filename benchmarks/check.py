@@ -16,7 +16,7 @@ from benchmarks.workloads import Pass, Workload
 
 type Sample = dict[str, jax.Array]
 
-# About five times the relative error of sound kernels (float32 runs as TF32 on a GPU).
+# Several times the relative error of sound kernels (float32 runs as TF32 on a GPU).
 TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 5e-3}
 # One wrong token among thousands barely moves an array's norm, so each token has a limit too.
 TOKEN_TOLERANCE = 0.3

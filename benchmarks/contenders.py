@@ -1,6 +1,7 @@
 """Each library's fastest spelling of a workload, and the two passes built on it."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -47,13 +48,9 @@ def installed_peers(platform: str) -> list[str]:
 
 def our_implementation(workload: Workload, inputs: Inputs, **options: Any) -> str:
     """Names the implementation that rlx_jax chooses. `inputs` may be abstract."""
-    plan = rlx_jax.explain(
-        *jax.eval_shape(unpack, inputs.operands),
-        bias=inputs.operands.get("bias"),
-        **_our_options(workload, inputs.indices),
-        **options,
-    )
-    return plan.implementation
+    options |= {**inputs.operands, **_our_options(workload, inputs.indices)}
+    first = options.pop("qkv" if workload.packed else "query")
+    return rlx_jax.explain(first, **options).implementation
 
 
 def _ours(workload: Workload, operands: Operands, indices: Indices, **options: Any) -> jax.Array:
@@ -151,6 +148,7 @@ def _tokamax(workload: Workload, operands: Operands, indices: Indices) -> jax.Ar
     sys.modules.setdefault("xprof.cli.tools", mock.Mock())
     from tokamax._src.ops.attention import api, base
 
+    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns at length of every untuned shape.
     _refuse(softcap_before_bias=workload.softcap and workload.bias)
     arguments = unpack(operands)
     options = {"bias": operands.get("bias"), "logits_soft_cap": workload.softcap}
@@ -195,8 +193,8 @@ def _fa3(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
 
 
 def _fa3_splits(workload: Workload) -> int:
-    """The binding leaves this to its caller: fill an H100's 132 cores, with 256 keys or more."""
-    return max(1, min(132 // (workload.batch * workload.kv_heads), workload.kv_len // 256))
+    """An upper bound, which the kernel lowers for each sequence: one could fill an H100 alone."""
+    return max(1, min(132 // workload.kv_heads, workload.kv_len // 256))
 
 
 CONTENDERS: dict[str, Attention] = {

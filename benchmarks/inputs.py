@@ -37,7 +37,7 @@ def make_inputs(workload: Workload) -> Inputs:
     shapes = {**workload.operand_shapes(), "cotangent": workload.output_shape}
     # Drawn flat and in float32: a bfloat16 draw has only 128 distinct values.
     operands = {
-        name: jax.random.normal(jax.random.key(seed), math.prod(shape), "float32")
+        name: jax.random.normal(jax.random.key(seed), (math.prod(shape),), "float32")
         .astype(workload.dtype)
         .reshape(shape)
         for seed, (name, shape) in enumerate(shapes.items())

@@ -33,8 +33,8 @@ def write_plot(run: Run, path: Path) -> None:
             panel.plot(values, lines, linestyle="", label=contender, clip_on=False, **style)
         if field in ("microseconds", "temporary_megabytes"):
             panel.set_xscale("symlog", linthresh=1)
-        if field != "microseconds":
-            panel.set_xlim(left=0)
+            panel.set_xlim(right=max(10, panel.get_xlim()[1]))
+        panel.set_xlim(left=1 if field == "microseconds" else 0)
         panel.set_title(title)
         panel.grid(alpha=0.3)
     panels[0].set_yticks(range(len(rows)), [f"{row.name} {row.pass_name}" for row in rows])

@@ -1,6 +1,7 @@
 """What is timed: a workload's fields, the keys its queries see, and the file that lists them."""
 
 import difflib
+import math
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -118,10 +119,10 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
         return 2.0 * pairs * columns
 
     def bytes_moved(self, pass_name: Pass) -> float:
-        """The least traffic: unpadded inputs and outputs once; three times that for training."""
-        tokens = self.heads * int(self.query_lengths().sum())
-        tokens += self.kv_heads * int(self.key_lengths().sum())
-        elements = tokens * (self.head_dim + self.v_dim)
+        """The least traffic: unpadded inputs and the output once; thrice that for training."""
+        elements = int(self.query_lengths().sum()) * self.heads * self.head_dim
+        elements += int(self.key_lengths().sum()) * self.kv_heads * (self.head_dim + self.v_dim)
+        elements += math.prod(self.output_shape)
         elements += self.bias * self.heads * self.q_len * self.kv_len
         return elements * jnp.dtype(self.dtype).itemsize * (3.0 if pass_name == "train" else 1.0)
 
