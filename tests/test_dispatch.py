@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import io_callback
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 import rlx_jax
 from rlx_jax import devices, dispatch
 from rlx_jax.backends import rowwise
+from rlx_jax.problem import Result
 from tests.support.described_gpu import described_h100
 
 X = np.random.default_rng(0).normal(size=(2, 4, 2, 3)).astype(np.float32)
@@ -213,16 +215,24 @@ def test_statistics_stay_with_their_backend(kernel, as_h100, transform):
     chex.assert_trees_all_close(actual, expected, atol=1e-5)
 
 
-def test_a_backend_may_use_refs_and_ordered_callbacks(kernel, as_h100):
+def test_interpreted_kernels_run_one_at_a_time(kernel, as_h100):
+    """The interpreter's memory is global, so its ordered effects must reach the caller."""
+
+    def double(source, target):
+        target[...] = 2 * source[...]
+
     def forward(problem, operands, device):
-        result = rowwise.forward(problem, operands, device)
-        total = jax.new_ref(jnp.ones_like(result.output))
-        total[...] += io_callback(np.negative, result.output, result.output, ordered=True)
-        return result._replace(output=jax.freeze(total))
+        query = operands.qkv[0]
+        total = jax.new_ref(jnp.ones_like(query))
+        total[...] += pl.pallas_call(double, jax.ShapeDtypeStruct(query.shape, query.dtype))(query)
+        return Result(jax.freeze(total))
 
     kernel.forward = forward
-    expected = 1 - attend(X, implementation="reference")
-    chex.assert_trees_all_close(jax.jit(lambda x: attend(x))(X), expected, atol=1e-5)
+    assert not jax.make_jaxpr(attend)(X).effects
+    with pltpu.force_tpu_interpret_mode():
+        assert jax.make_jaxpr(attend)(X).effects
+        outputs = jax.jit(lambda x: (attend(x), attend(-x)))(X)
+    chex.assert_trees_all_close(outputs, (1 + 2 * X, 1 - 2 * X))
 
 
 @pytest.mark.gpu

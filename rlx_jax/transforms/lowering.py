@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.tree_util import PyTreeDef
 
@@ -30,17 +30,15 @@ def _lower(
     tree: PyTreeDef,
 ) -> Sequence[Any]:
     device = devices.compiled_for(context, platform)
-    expected = [(aval.shape, aval.dtype) for aval in context.avals_out]
 
     def compute(*arrays: jax.Array) -> list[jax.Array]:
         if problem.geometry.is_empty:  # A `vmap` over nothing.
-            return [jnp.zeros(*shape_and_dtype) for shape_and_dtype in expected]
+            return [jnp.zeros(aval.shape, aval.dtype) for aval in context.avals_out]
         return jax.tree.leaves(passes.compute(problem, device, tree.unflatten(arrays)))
 
     # Backends see plain local arrays, with no varying axes for their loop carries to match.
-    types = [ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]  # type: ignore[attr-defined]
-    jaxpr = jax.make_jaxpr(compute)(*types)
-    assert [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] == expected, jaxpr.out_avals
-    # The primitives are pure, but Pallas interprets kernels with ordered callbacks.
-    inner = context.replace(avals_in=types, tokens_in=mlir.TokenSet.create(list(jaxpr.effects)))
-    return mlir.lower_fun(jaxpr_as_fun(jaxpr))(inner, *values)
+    types: Sequence[Any] = context.avals_in
+    local = context.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
+    outputs = mlir.lower_fun(compute)(local, *values)
+    context.set_tokens_out(local.tokens_out)
+    return outputs

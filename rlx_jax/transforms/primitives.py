@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.experimental import pallas as pl
+from jax.extend.core import Effects, Primitive, no_effects
 from jax.interpreters import xla
 from jax.tree_util import PyTreeDef
 
@@ -69,17 +70,26 @@ def is_none(value: object) -> bool:
     return value is None
 
 
-def _abstract_eval(*types: ShapedArray, problem: Problem, tree: PyTreeDef) -> list[ShapedArray]:
+def _abstract_eval(
+    *types: ShapedArray, problem: Problem, tree: PyTreeDef
+) -> tuple[list[ShapedArray], Effects]:
     inputs = tree.unflatten(types)
     if not (inputs.cotangent or inputs.directions or problem.geometry.is_empty):
         dispatch.check_request(problem, inputs.operands)
-    return jax.tree.leaves(output_types(problem, inputs))
+    effects = no_effects if inputs.directions else _empty_kernel.trace().jaxpr.effects
+    return jax.tree.leaves(output_types(problem, inputs)), effects
+
+
+@jax.jit
+def _empty_kernel() -> None:
+    """Has the effects of any kernel: none, or ordered callbacks while Pallas is interpreting."""
+    pl.pallas_call(lambda: None, out_shape=())()
 
 
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(f"rlx_attention_{name}")
     primitive.multiple_results = True
-    primitive.def_abstract_eval(_abstract_eval)
+    primitive.def_effectful_abstract_eval(_abstract_eval)
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     return primitive
 
