@@ -86,6 +86,7 @@ def _score_shaped(name: str, value: ArrayLike | None, geometry: Geometry) -> Arr
         )
     if name == "bias" and array.dtype == bool:
         raise ValueError(f"bias is added to the scores, got {seen}; pass booleans as mask")
+    _check_real(name, array)
     full = (geometry.batch, geometry.num_heads, geometry.query_length, geometry.key_length)
     shape = (1,) * (4 - array.ndim) + array.shape
     if array.ndim > 4 or any(size not in (1, want) for size, want in zip(shape, full, strict=True)):
@@ -120,10 +121,16 @@ def _reals(
     if value is None:
         return None
     array = jnp.asarray(value)
+    _check_real(name, array)
     if array.shape != shape and (shape or array.size != 1):
         raise ValueError(f"{name} must be {axes} with shape {shape}, got {array.shape}")
     array = array.astype(problem.accumulator_dtype).reshape(shape)
     return jnp.broadcast_to(array, (problem.geometry.batch, *shape))
+
+
+def _check_real(name: str, array: Array) -> None:
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} must be real, got {array.dtype}{list(array.shape)}")
 
 
 def _segments(ids: Any, geometry: Geometry) -> tuple[Array | None, Array | None]:
@@ -184,7 +191,10 @@ def _dropout_seeds(rng: Array | None, problem: Problem) -> Array | None:
         return None
     if rng is None:
         raise ValueError(f"dropout_rate={problem.dropout_rate} needs a key; pass dropout_rng")
-    return dropout.seeds(rng, problem.geometry.batch, problem.geometry.num_heads)
+    try:
+        return dropout.seeds(rng, problem.geometry.batch, problem.geometry.num_heads)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"dropout_rng must be one key from jax.random.key, got {rng}") from error
 
 
 def _precision(precision: Any) -> lax.Precision:

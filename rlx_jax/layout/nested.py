@@ -16,7 +16,7 @@ type Index = Any  # A Python integer, an array, a traced value, or nested tuples
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """A shape and strides with the same nesting. An offset is the sum of coordinate × stride.
+    """A shape and strides with the same nesting. An offset is the sum of coordinate * stride.
 
     An integer given for a subtree is split over its leaves with the leftmost fastest. Strides
     default to packed column-major; see `row_major` for NumPy's order.
@@ -81,7 +81,8 @@ class Layout:
 
     def __call__(self, *indices: Index) -> Index:
         """The offset of one index into the whole shape, or of one index per top-level mode."""
-        return self._offset(indices[0] if len(indices) == 1 else indices)
+        one_mode = isinstance(self.shape, tuple) and self.rank == 1
+        return self._offset(indices[0] if len(indices) == 1 and not one_mode else indices)
 
     def _modes(self) -> list[Layout]:
         if isinstance(self.shape, tuple) and isinstance(self.strides, tuple):
