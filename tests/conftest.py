@@ -6,8 +6,6 @@ import os
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import pytest
-
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="random cases for each backend")

@@ -74,6 +74,7 @@ def test_real_activations(backend, arguments, qkv):
     call = random_call(batch=1, storage="packed", is_causal=True, **arguments)
     by_size = np.argsort(-abs(qkv[:, 0] * qkv[:, 1]).max((0, 2)))
     chosen = qkv[: arguments["queries"], :, by_size[: arguments["heads"]]]
-    assert abs(chosen).max() > 8 * chosen.std(), "these are not the outliers that we came for"
+    scores = np.einsum("qhd,khd->hqk", chosen[:, 0], chosen[:, 1], optimize=True) / np.sqrt(DIM)
+    assert abs(scores).max() > 30, "unit-normal data reaches about 5"
     call.query[0], call.key[0], call.value[0] = np.unstack(chosen, axis=1)
     backend.check(call)
