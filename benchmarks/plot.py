@@ -29,8 +29,8 @@ def write_plot(run: Run, path: Path) -> None:
         for contender in run.contenders():
             lines = [line for line, row in enumerate(rows) if row.checked_time(contender)]
             values = [getattr(rows[line].results[contender], field) for line in lines]
-            style = _STYLES[contender]
-            panel.plot(values, lines, linestyle="", label=contender, clip_on=False, **style)
+            style = {"clip_on": False, "in_layout": False, **_STYLES[contender]}
+            panel.plot(values, lines, linestyle="", label=contender, **style)
         if field in ("microseconds", "temporary_megabytes"):
             panel.set_xscale("symlog", linthresh=1)
             panel.set_xlim(right=max(10, panel.get_xlim()[1]))
