@@ -76,31 +76,33 @@ def assert_matches_reference(problem, operands, tolerance=2e-5, device=CPU):
 
 
 def everything():
-    return dict(
-        bias=normal(1, HEADS, QUERIES, KEYS),
-        mask=normal(BATCH, 1, QUERIES, KEYS) > -1,
-        scale=np.array(0.4),
-        local_window_size=(9, 2),
-        query_offset=np.array([0, 6, -4]),
-        query_seq_lengths=np.array([13, 7, 11]),
-        key_value_seq_lengths=np.array([10, 19, 5]),
-        softcap=3.0,
-        sinks=normal(HEADS),
-        alibi_slopes=np.linspace(0, 0.3, HEADS),
-        dropout_rate=0.25,
-        dropout_rng=jax.random.key(0),
-    )
+    return {
+        "bias": normal(1, HEADS, QUERIES, KEYS),
+        "mask": normal(BATCH, 1, QUERIES, KEYS) > -1,
+        "scale": np.array(0.4),
+        "local_window_size": (9, 2),
+        "query_offset": np.array([0, 6, -4]),
+        "query_seq_lengths": np.array([13, 7, 11]),
+        "key_value_seq_lengths": np.array([10, 19, 5]),
+        "softcap": 3.0,
+        "sinks": normal(HEADS),
+        "alibi_slopes": np.linspace(0, 0.3, HEADS),
+        "dropout_rate": 0.25,
+        "dropout_rng": jax.random.key(0),
+    }
 
 
 CASES = {
     "plain": lambda: {},
-    "causal BHSD": lambda: dict(is_causal=True, query_offset=-2, layout="BHSD"),
-    "segments and key bias": lambda: dict(
-        segment_ids=(np.arange(QUERIES) // 4, np.arange(KEYS) // 7), bias=normal(BATCH, 1, 1, KEYS)
-    ),
-    "mask for each head": lambda: dict(
-        mask=np.arange(KEYS) // 4 == np.arange(HEADS).reshape(-1, 1, 1), softcap=2.0
-    ),
+    "causal BHSD": lambda: {"is_causal": True, "query_offset": -2, "layout": "BHSD"},
+    "segments and key bias": lambda: {
+        "segment_ids": (np.arange(QUERIES) // 4, np.arange(KEYS) // 7),
+        "bias": normal(BATCH, 1, 1, KEYS),
+    },
+    "mask for each head": lambda: {
+        "mask": np.arange(KEYS) // 4 == np.arange(HEADS).reshape(-1, 1, 1),
+        "softcap": 2.0,
+    },
     "everything": everything,
 }
 

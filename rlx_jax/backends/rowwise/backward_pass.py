@@ -6,12 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.backends.rowwise.spans import Span, add, all_of, take, zero_unless
+from rlx_jax.backends.rowwise.spans import (
+    HeadBlock,
+    Span,
+    add,
+    all_of,
+    buffer_dtype,
+    take,
+    zero_unless,
+)
 from rlx_jax.backends.rowwise.tile import Strip, Tile
 from rlx_jax.backends.rowwise.walk import Walk
 from rlx_jax.core import dropout, score, softmax
 from rlx_jax.devices import Device
-from rlx_jax.layout import Placement
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -46,14 +53,30 @@ def backward(
 
         d_query = jnp.zeros(rows.query.shape, problem.accumulator_dtype)
         d_query, sums = walk.over_keys(strip, visit, (d_query, sums))
-        query = problem.geometry.query
-        return _add_block(strip, sums, query, strip.heads, strip.queries, d_query * strip.scale)
+        return _add_block(sums, strip.rows_of(problem.geometry.query), d_query * strip.scale)
 
     named = problem.gradients & {"bias", "scale", "alibi_slopes"}
-    wanted = Operands(operands.qkv, **{name: getattr(operands, name) for name in named})
-    sums = jax.tree.map(lambda array: jnp.zeros(array.shape, problem.accumulator_dtype), wanted)
-    sums = walk.over_strips(step, sums)
-    return jax.tree.map(lambda total, array: total.astype(array.dtype), sums, wanted)
+    inputs = Operands(operands.qkv, **{name: getattr(operands, name) for name in named})
+    sums = walk.over_strips(step, _zero_sums(problem, inputs, walk.query_blocks))
+    return jax.tree.map(lambda total, like: total.astype(like.dtype), sums, inputs)
+
+
+def _zero_sums(problem: Problem, inputs: Operands, query_blocks: int) -> Operands:
+    """In the accumulator's dtype, except where each element gets one term and so is no sum."""
+    geometry = problem.geometry
+    scores = geometry.batch, geometry.num_heads, geometry.query_length, geometry.key_length
+
+    def zeros(like: Array, is_sum: bool = True) -> Array:
+        return jnp.zeros_like(
+            like, problem.accumulator_dtype if is_sum else buffer_dtype(like.dtype)
+        )
+
+    qkv = tuple(
+        zeros(array, is_sum=query_blocks > 1 and index >= geometry.key.array)
+        for index, array in enumerate(inputs.qkv)
+    )
+    bias = None if inputs.bias is None else zeros(inputs.bias, is_sum=inputs.bias.shape != scores)
+    return jax.tree.map(zeros, inputs)._replace(qkv=qkv, bias=bias)
 
 
 def _load_rows(strip: Strip, result: Result, cotangent: Result) -> _Rows:
@@ -62,8 +85,9 @@ def _load_rows(strip: Strip, result: Result, cotangent: Result) -> _Rows:
     statistics = take(result.statistics, (batch, heads, None, queries))
     maximum, log2_total = statistics[:, :, 0, :, None], statistics[:, :, 1, :, None]
     live = all_of(log2_total != jnp.inf, strip.owned)
-    output = strip.load_rows(result.output, problem.geometry.output)
-    d_output = zero_unless(live, strip.load_rows(cotangent.output, problem.geometry.output))
+    block = strip.rows_of(problem.geometry.output)
+    output = strip.load(block, result.output)
+    d_output = zero_unless(live, strip.load(block, cotangent.output))
     dtype = problem.accumulator_dtype
     delta = (output.astype(dtype) * d_output.astype(dtype)).sum(-1, keepdims=True)
     if cotangent.residual is not None:
@@ -86,17 +110,15 @@ def _differentiate_tile(
 
     d_value = strip.sum_over_queries(dropout.drop(weights, tile.keep), rows.d_output) * gain
     d_key = strip.sum_over_queries(d_scores, rows.query) * strip.scale
-    sums = _add_block(strip, sums, geometry.value, strip.kv_heads, keys, d_value)
-    sums = _add_block(strip, sums, geometry.key, strip.kv_heads, keys, d_key)
+    sums = _add_block(sums, strip.keys_of(geometry.value, keys), d_value)
+    sums = _add_block(sums, strip.keys_of(geometry.key, keys), d_key)
     sums = _add_score_terms(strip, sums, keys, tile, d_logits, d_scores)
     return strip.sum_over_keys(d_scores, tile.key), sums
 
 
-def _add_block(
-    strip: Strip, sums: Operands, placement: Placement, heads: Span, positions: Span, block: Array
-) -> Operands:
-    qkv, spans = list(sums.qkv), strip.locate(placement, heads, positions)
-    qkv[placement.array] = add(qkv[placement.array], spans, strip.reorder(block))
+def _add_block(sums: Operands, block: HeadBlock, values: Array) -> Operands:
+    qkv, index = list(sums.qkv), block.placement.array
+    qkv[index] = block.add_to(qkv[index], values)
     return sums._replace(qkv=tuple(qkv))
 
 

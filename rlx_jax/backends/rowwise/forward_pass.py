@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.backends.rowwise.spans import Span, put
+from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
 from rlx_jax.core import dropout, softmax
@@ -21,29 +21,30 @@ def forward(
     walk = Walk(problem, operands, device, static_loops)
 
     def step(strip: Strip, result: Result) -> Result:
-        block = _attend(walk, strip)
+        output, residual, statistics = _attend(walk, strip)
         batch, heads, queries = strip.spans
-        places = (
-            strip.locate(geometry.output, heads, queries),
-            (batch, queries, heads),
-            (batch, heads, None, queries),
-        )
-        return Result._make(
-            None if array is None else put(array, spans, values)
-            for array, spans, values in zip(result, places, block, strict=True)
+        return Result(
+            strip.rows_of(geometry.output).write(result.output, output),
+            _put_if_wanted(result.residual, (batch, queries, heads), residual.swapaxes(1, 2)),
+            _put_if_wanted(result.statistics, (batch, heads, None, queries), statistics),
         )
 
     batch, heads, queries = geometry.batch, geometry.num_heads, geometry.query_length
     blank = Result(
-        jnp.zeros(geometry.output.stored_shape, geometry.dtype),
+        jnp.zeros(geometry.output.stored_shape, buffer_dtype(geometry.dtype)),
         jnp.zeros((batch, queries, heads), dtype) if problem.return_residual else None,
         jnp.zeros((batch, heads, 2, queries), dtype) if problem.return_statistics else None,
     )
-    return walk.over_strips(step, blank)
+    result = walk.over_strips(step, blank)
+    return result._replace(output=result.output.astype(geometry.dtype))
+
+
+def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | None:
+    return None if array is None else put(array, spans, values)
 
 
 def _attend(walk: Walk, strip: Strip) -> tuple[Array, Array, Array]:
-    """A strip's output, residual and statistics, each in its stored order."""
+    """A strip's output, residual and statistics."""
     problem, sinks = strip.problem, strip.operands.sinks
     query = strip.load_query()
 
@@ -64,4 +65,4 @@ def _attend(walk: Walk, strip: Strip) -> tuple[Array, Array, Array]:
     output = accumulator * (factor * dropout.gain(problem.dropout_rate))[..., None]
     # An infinite total tells the backward pass that the row saw no key.
     statistics = jnp.stack([seen.maximum, jnp.where(seen.total == 0, jnp.inf, log2_total)], axis=2)
-    return strip.reorder(output), residual.swapaxes(1, 2), statistics
+    return output, residual, statistics

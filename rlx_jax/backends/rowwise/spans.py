@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rlx_jax.core.integers import Integer, minimum
-from rlx_jax.layout import Layout
+from rlx_jax.layout import Layout, Placement
+from rlx_jax.layout.geometry import in_order
 
 
 class Span(NamedTuple):
@@ -27,6 +29,11 @@ class Span(NamedTuple):
         if length % size == 0:
             return cls(index * size, size)
         return cls(minimum(index * size, length - size), size, index * size)
+
+    def moved(self, offset: int = 0, factor: int = 1) -> Span:
+        """The same block once index `i` has become the `factor` from `(i + offset) * factor`."""
+        owned_from = None if self.owned_from is None else (self.owned_from + offset) * factor
+        return Span((self.start + offset) * factor, self.size * factor, owned_from)
 
     def indices(self, axis: int = 0, rank: int = 1) -> Array:
         shape = [self.size if other == axis else 1 for other in range(rank)]
@@ -72,6 +79,37 @@ def add(array: Array, spans: Spans, values: Array, rows: Layout | None = None) -
     return lax.scatter_add(
         array, corners, values, lax.ScatterDimensionNumbers(axes[1:], (0,), axes)
     )
+
+
+def buffer_dtype(dtype: np.dtype) -> np.dtype:
+    """For a result that a loop fills. XLA would convert all of a float8 array at every update."""
+    return np.dtype(dtype if np.dtype(dtype).itemsize > 1 else jnp.float32)
+
+
+class HeadBlock(NamedTuple):
+    """Where a block `[batch, heads, positions, dim]` of Q, K, V or the output is stored."""
+
+    placement: Placement
+    batch: Span
+    heads: Span
+    positions: Span
+
+    def read(self, array: Array) -> Array:
+        return self._reorder(take(array, self._spans))
+
+    def write(self, array: Array, block: Array) -> Array:
+        return put(array, self._spans, self._reorder(block))
+
+    def add_to(self, array: Array, block: Array) -> Array:
+        return add(array, self._spans, self._reorder(block))
+
+    def _reorder(self, block: Array) -> Array:
+        return block.swapaxes(1, 2) if self.placement.order == "BSHD" else block
+
+    @property
+    def _spans(self) -> Spans:
+        heads = self.heads.moved(self.placement.first_head)
+        return in_order(self.placement.order, self.batch, heads, self.positions, None)
 
 
 def all_of(*conditions: Array | None) -> Array | None:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rlx_jax.backends.rowwise.spans import Span, Spans, all_of, take, zero_unless
+from rlx_jax.backends.rowwise.spans import HeadBlock, Span, all_of, take, zero_unless
 from rlx_jax.core import dropout, score
 from rlx_jax.core.mask import Band, query_offset, visible_band
 from rlx_jax.devices import Device
 from rlx_jax.layout import Placement
-from rlx_jax.layout.geometry import in_order
 from rlx_jax.problem import Operands, Problem
 
 
@@ -42,9 +41,7 @@ class Strip:
 
     @property
     def heads(self) -> Span:
-        group = self.problem.geometry.group
-        start, size, owned_from = self.kv_heads
-        return Span(start * group, size * group, None if owned_from is None else owned_from * group)
+        return self.kv_heads.moved(factor=self.problem.geometry.group)
 
     @property
     def spans(self) -> tuple[Span, Span, Span]:
@@ -96,23 +93,22 @@ class Strip:
         """This strip's part of a `[batch, heads]` array."""
         return take(array, self.spans[:2])[:, :, None, None]
 
-    def locate(self, placement: Placement, heads: Span, positions: Span) -> Spans:
-        first = placement.first_head
-        owned_from = None if heads.owned_from is None else heads.owned_from + first
-        stored_heads = Span(heads.start + first, heads.size, owned_from)
-        return in_order(placement.order, self.batch, stored_heads, positions, None)
+    def rows_of(self, placement: Placement) -> HeadBlock:
+        return HeadBlock(placement, *self.spans)
 
-    def reorder(self, block: Array) -> Array:
-        """Converts between the stored order and `[batch, heads, positions, dim]`, either way."""
-        return block.swapaxes(1, 2) if self.problem.geometry.layout == "BSHD" else block
+    def keys_of(self, placement: Placement, keys: Span) -> HeadBlock:
+        return HeadBlock(placement, self.batch, self.kv_heads, keys)
 
-    def load_rows(self, array: Array, placement: Placement) -> Array:
-        block = self.reorder(take(array, self.locate(placement, self.heads, self.queries)))
-        return block.astype(self._matmul_dtype)
+    def load(self, block: HeadBlock, array: Array) -> Array:
+        values = block.read(array).astype(self._matmul_dtype)
+        if self.device.platform != "cpu":
+            return values
+        # XLA's CPU compiler vectorises a strided copy only if it does some arithmetic.
+        return values * lax.optimization_barrier(np.ones((), values.dtype))
 
     def load_query(self) -> Array:
         placement = self.problem.geometry.query
-        block = self.load_rows(self.operands.qkv[placement.array], placement)
+        block = self.load(self.rows_of(placement), self.operands.qkv[placement.array])
         return zero_unless(self.within_length, block)
 
     def tile(self, query: Array, keys: Span) -> Tile:
@@ -144,7 +140,11 @@ class Strip:
 
     def sum_over_queries(self, weights: Array, per_query: Array) -> Array:
         """`[b,h,q,k] x [b,h,q,d] -> [b,hkv,k,d]`"""
-        return self._matmul(self._fold(weights), self._fold(per_query), 2, 2)
+        weights, per_query = self._fold(weights), self._fold(per_query)
+        if self.device.platform == "cpu" and min(weights.shape[2:]) >= 4 * per_query.shape[3]:
+            # XLA's fast CPU matmul takes no transposed left side, so transpose the small arrays.
+            return self._matmul(per_query.swapaxes(2, 3), weights, 3, 2).swapaxes(2, 3)
+        return self._matmul(weights, per_query, 2, 2)
 
     def _fold(self, block: Array) -> Array:
         """Makes the query heads of a group into more rows of their key head's matmul."""
@@ -170,9 +170,7 @@ class Strip:
         return dtype if dtype.itemsize > 1 else np.dtype(jnp.bfloat16)
 
     def _load_keys(self, placement: Placement, keys: Span) -> Array:
-        stored = self.operands.qkv[placement.array]
-        block = self.reorder(take(stored, self.locate(placement, self.kv_heads, keys)))
-        block = block.astype(self._matmul_dtype)
+        block = self.load(self.keys_of(placement, keys), self.operands.qkv[placement.array])
         if self.operands.key_lengths is None:
             return block
         return zero_unless(keys.indices(2, 4) < self.band.columns, block)

@@ -1,9 +1,10 @@
 """How large a tile of scores is."""
 
+import math
 from typing import NamedTuple
 
 from rlx_jax.backends.rowwise.spans import is_gathered
-from rlx_jax.core.integers import divide_up
+from rlx_jax.core.integers import clamp, divide_up
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
@@ -17,20 +18,56 @@ class Tiles(NamedTuple):
     keys: int
 
 
+class _Limits(NamedTuple):
+    elements: int  # Of a tile's scores and its blocks of Q, K and V together.
+    fewest_scores: int  # Below this, the cost of a loop step outweighs what skipping saves.
+    shortest_side: int
+    longest_side: int
+
+
+# A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
+_CPU = _Limits(elements=2**20, fewest_scores=2**16, shortest_side=64, longest_side=512)
+_ACCELERATOR = _Limits(elements=2**27, fewest_scores=2**24, shortest_side=512, longest_side=8192)
+
+
 def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     geometry = problem.geometry
-    scores, side = (2**18, 256) if device.platform == "cpu" else (2**27, 2048)
-    queries = _even(geometry.query_length, side)
-    keys = _even(geometry.key_length, side)
-    spare = scores // (geometry.group * queries * keys)
-    kv_heads = _even(geometry.num_kv_heads, spare)
-    batch = _even(geometry.batch, spare // geometry.num_kv_heads)
+    limits = _CPU if device.platform == "cpu" else _ACCELERATOR
+    side = _side(problem, operands, limits)
+    # With few queries, as in decoding, only more keys can fill a step.
+    rows = geometry.batch * geometry.num_heads * min(side, geometry.query_length)
+    keys = _even(geometry.key_length, max(side, limits.fewest_scores // rows))
+    dims = geometry.head_dim + geometry.value_dim
+    per_query = geometry.group * (keys + dims)
+    queries = _even(geometry.query_length, min(side, limits.elements // per_query))
+    head_count = limits.elements // (queries * per_query + keys * dims)
+    kv_heads = _even(geometry.num_kv_heads, head_count)
+    batch = _even(geometry.batch, head_count // geometry.num_kv_heads)
     bias = operands.bias
     if problem.reproducible_grad and bias is not None and is_gathered(bias, problem.bias_rows):
         batch = 1  # A scatter adds the batch rows that share a bias in no fixed order.
     return Tiles(batch, kv_heads, queries, keys)
 
 
-def _even(length: int, limit: int) -> int:
-    """The smallest block that covers `length` in as few steps as blocks of `limit` do."""
-    return divide_up(length, divide_up(length, max(limit, 1)))
+def _side(problem: Problem, operands: Operands, limits: _Limits) -> int:
+    """Shorter sides follow the edge of a mask more closely, but make slower matmuls."""
+    geometry, (left, right) = problem.geometry, problem.window
+    width = geometry.key_length
+    masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
+    if left is not None or right is not None:
+        width = width if left is None or right is None else min(width, left + right + 1)
+        wanted = width // 4
+    elif any(mask is not None for mask in masks):
+        wanted = max(width // 4, 4 * limits.shortest_side)
+    else:
+        return limits.longest_side
+    filling = math.isqrt(limits.fewest_scores // (geometry.batch * geometry.num_heads))
+    side = clamp(max(wanted, filling), limits.shortest_side, limits.longest_side)
+    return 2 ** round(math.log2(side))
+
+
+def _even(length: int, target: int) -> int:
+    """A block near `target` that covers `length` with little overlap, or with none if it can."""
+    count = max(round(length / max(target, 1)), 1)
+    exact = (other for other in (count, count + 1) if length % other == 0)
+    return divide_up(length, next(exact, count))

@@ -5,6 +5,7 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from rlx_jax.backends.rowwise.spans import Span, take
@@ -27,6 +28,7 @@ class Walk:
         self._problem, self._static_loops = problem, static_loops
         self._tiles = tiles = choose_tiles(problem, operands, device)
         key_length = problem.geometry.key_length
+        self.query_blocks = divide_up(problem.geometry.query_length, tiles.queries)
         self._key_blocks = divide_up(key_length, tiles.keys)
         self._by_segments = self._by_mask = None
         if self._key_blocks == 1:
@@ -39,12 +41,11 @@ class Walk:
 
     def over_strips[T](self, step: Callable[[Strip, T], T], carry: T) -> T:
         geometry, tiles = self._problem.geometry, self._tiles
-        query_blocks = divide_up(geometry.query_length, tiles.queries)
         head_blocks = divide_up(geometry.num_kv_heads, tiles.kv_heads)
-        count = divide_up(geometry.batch, tiles.batch) * head_blocks * query_blocks
+        count = divide_up(geometry.batch, tiles.batch) * head_blocks * self.query_blocks
 
         def visit(index: Integer, carry: T) -> T:
-            index, query_block = split(index, query_blocks)
+            index, query_block = split(index, self.query_blocks)
             batch_block, head_block = split(index, head_blocks)
             strip = Strip(
                 *self._call,
@@ -107,5 +108,4 @@ class Walk:
             return lax.fori_loop(jnp.int32(start), jnp.int32(stop), visit, carry)
         # Reverse mode then recomputes each tile instead of keeping them all.
         body = jax.checkpoint(step, prevent_cse=False) if self._static_loops else step
-        indices = jnp.arange(start, stop, dtype=jnp.int32)
-        return lax.scan(lambda carry, index: (body(index, carry), None), carry, indices)[0]
+        return lax.fori_loop(np.int32(start), np.int32(stop), body, carry)
