@@ -12,8 +12,8 @@ from tabulate import tabulate
 from benchmarks.cases import Result
 from benchmarks.contenders import CONTENDERS, OURS
 
-# Below about this many operations a byte, memory sets an accelerator's pace.
-_MEMORY_BOUND_INTENSITY = 100
+# Below about this many operations a byte, memory sets the pace.
+_MEMORY_BOUND_INTENSITY = {"cpu": 10, "gpu": 250, "tpu": 250}
 
 
 class Row(NamedTuple):
@@ -88,15 +88,15 @@ def _times_table(run: Run) -> str:
         line["Implementation"] = (ours and ours.implementation) or ""
         line |= {contender: _time(row.results.get(contender)) for contender in (OURS, *peers)}
         line |= {"Best peer": row.best_peer or "", "Speed-up": _ratio(row.speed_up)}
-        lines.append(line | _details(ours))
+        lines.append(line | _details(ours, run.platform))
     return _table(lines)
 
 
-def _details(result: Result | None) -> dict[str, str]:
+def _details(result: Result | None, platform: str) -> dict[str, str]:
     if not (result and result.teraflops_per_second and result.gigabytes_per_second):
         return {}
     operations, traffic = result.teraflops_per_second, result.gigabytes_per_second
-    is_memory_bound = 1e3 * operations / traffic < _MEMORY_BOUND_INTENSITY
+    is_memory_bound = 1e3 * operations / traffic < _MEMORY_BOUND_INTENSITY[platform]
     return {
         "Rate": f"{_number(traffic)} GB/s" if is_memory_bound else f"{_number(operations)} TFLOP/s",
         "Temp. MB": _number(result.temporary_megabytes),
