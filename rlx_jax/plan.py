@@ -74,7 +74,7 @@ def explain(
     problems: list[Problem] = []
 
     def describe(arrays: dict[int, jax.Array]) -> Operands:
-        traced = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        traced = jax.tree.unflatten(tree, (arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
         if key is None:
             call = describe_packed(traced[0], num_kv_heads, *traced[3:])
         else:

@@ -104,6 +104,14 @@ def test_an_export_for_several_platforms_has_a_choice_for_each(kernel):
     chex.assert_trees_all_close(exported.call(X), expected, atol=1e-5)
 
 
+def test_symbolic_sizes_need_the_reference():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4, 2, 3"), X.dtype)
+    with pytest.raises(ValueError, match=r"fixed sizes.*implementation='reference'"):
+        jax.export.export(jax.jit(attend))(x)
+    exported = jax.export.export(jax.jit(functools.partial(attend, implementation="reference")))(x)
+    assert exported.out_avals[0].shape == x.shape
+
+
 def test_a_described_topology(kernel):
     sharding = jax.NamedSharding(jax.sharding.Mesh([described_h100()], ("device",)), jax.P())
     jax.jit(lambda x: attend(x)).lower(jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=sharding))

@@ -36,6 +36,12 @@ def _attend(problem: Problem, operands: Operands) -> Result:
     # With a size of 0 the dense scores are empty too, or unused unless they give the residual.
     if problem.implementation == "reference" or problem.geometry.is_empty:
         return reference.forward(problem, operands)
+    shapes = [array.shape for array in operands.qkv]
+    if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(shapes))):
+        raise ValueError(
+            f"tiles are chosen from fixed sizes, but query, key and value are {shapes}; "
+            "export each shape on its own, or pass implementation='reference'"
+        )
     return primitives.bind(problem, primitives.Inputs(operands))
 
 

@@ -45,7 +45,7 @@ def _forward_jvp(
     saved = Result._make(map(checkpoint_name, bind(differentiated, inputs), CHECKPOINT_NAMES))
     tangent = bind(differentiated, inputs._replace(saved=saved, directions=(direction,)))
 
-    outputs = [(saved.output, tangent.output)]
+    outputs: list[tuple[Any, Any]] = [(saved.output, tangent.output)]
     if problem.return_residual:
         outputs.append((saved.residual, tangent.residual))
     if problem.return_statistics:
@@ -84,8 +84,6 @@ def _transpose(
         return [None] * len(arguments)
     inputs: Inputs = tree.unflatten(arguments)
     linear: Inputs = tree.unflatten(ad.is_undefined_primal(x) or None for x in arguments)
-    if jax.tree.leaves((linear.operands, linear.saved)):
-        raise ValueError("attention is not linear in its operands; use jax.vjp to transpose it")
 
     index = next((i for i, d in enumerate(linear.directions) if jax.tree.leaves(d)), None)
     swapped = (
@@ -100,6 +98,7 @@ def _transpose(
         direction = _nonzero(jax.tree.structure(gradients), cotangents)
         swapped = swapped._replace(directions=(*swapped.directions, direction))
 
+    wanted: Any
     if index is None:
         wanted, swapped = linear.cotangent, swapped._replace(cotangent=None)
     else:
@@ -134,12 +133,12 @@ def _nonzero(tree: PyTreeDef, tangents: Sequence[Any]) -> Any:
     )
 
 
-def _zero(array: Array) -> ad.Zero:
+def _zero(array: Any) -> ad.Zero:
     return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
 def _fields(direction: Operands) -> frozenset[str]:
-    """The gradients that transposing `direction` takes. Backends always give that of `qkv`."""
+    """The gradients that transposing `direction` takes: always `qkv`, which is never None."""
     return frozenset(name for name, value in direction._asdict().items() if value is not None)
 
 

@@ -42,7 +42,7 @@ def bind(problem: Problem, inputs: Inputs) -> Any:
     arrays, tree = jax.tree.flatten(inputs)
     outputs = primitive.bind(*arrays, problem=problem, tree=tree)
     types = output_types(problem, jax.tree.map(jax.typeof, inputs))
-    return jax.tree.structure(types).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(types), outputs)
 
 
 def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
