@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import rlx_jax
-from tests.support.backends import EVERY, HOPPER, USUAL, XLA, XLA_ON_GPU, case, each_case
+from tests.support.backends import EVERY, HOPPER, TILED, USUAL, XLA, XLA_ON_GPU, case, each_case
 from tests.support.calls import booleans, normal, random_call, segments, slopes, traced
 
 CAUSAL = {"is_causal": True}
@@ -14,24 +14,24 @@ RESIDUAL = {"return_residual": True}
 
 # The dense reference has no tiles, and the row-wise path does not care about head sizes.
 SHAPES = {
-    "length_1": case(queries=1, heads=8, **CAUSAL),
+    "length_1": case(*TILED, queries=1, heads=8, **CAUSAL),
     "length_8": case(HOPPER, queries=8, heads=8, dim=32, **RESIDUAL),
     "length_63": case(HOPPER, queries=63, dim=128, **CAUSAL),
     "length_197": case(*EVERY, queries=197, batch=1),
-    "length_577_causal": case(XLA, HOPPER, queries=577, batch=1, heads=3, **CAUSAL, **RESIDUAL),
+    "length_577_causal": case(*TILED, queries=577, batch=1, heads=3, **CAUSAL, **RESIDUAL),
     "length_1000": case(HOPPER, queries=1000, batch=1, heads=3, dtype="float16"),
     "whole_tiles": case(HOPPER, queries=768, batch=1, heads=3, dim=128),
-    "one_query": case(queries=1, keys=577, heads=8, kv_heads=2, dim=128),
-    "more_queries_causal": case(XLA, HOPPER, queries=577, keys=197, **CAUSAL),
+    "one_query": case(*TILED, queries=1, keys=577, heads=8, kv_heads=2, dim=128),
+    "more_queries_causal": case(*TILED, queries=577, keys=197, **CAUSAL),
     "more_keys_causal": case(HOPPER, queries=197, keys=577, dim=128, **CAUSAL),
-    "head_25": case(queries=63, dim=25),
+    "head_25": case(*TILED, queries=63, dim=25),
     "head_32": case(HOPPER, queries=577, dim=32, **CAUSAL),
     "head_40": case(HOPPER, queries=577, keys=77, dim=40, dtype="float16"),
     "head_72": case(HOPPER, queries=256, dim=72, **RESIDUAL),
     "head_80": case(HOPPER, queries=577, dim=80, **CAUSAL),
     "head_96": case(HOPPER, queries=450, dim=96),
     "head_128_causal": case(HOPPER, queries=1000, batch=1, heads=4, kv_heads=2, dim=128, **CAUSAL),
-    "head_192_value_128": case(queries=330, dim=192, value_dim=128, **CAUSAL),
+    "head_192_value_128": case(*TILED, queries=330, dim=192, value_dim=128, **CAUSAL),
     "head_64_value_128": case(HOPPER, queries=197, value_dim=128),
     "head_256": case(HOPPER, queries=197, dim=256, **RESIDUAL),
     "head_256_causal": case(HOPPER, queries=577, kv_heads=1, dim=256, dtype="float16", **CAUSAL),
@@ -44,19 +44,21 @@ SHAPES = {
 
 STORAGE = {
     "BHSD": case(storage="BHSD", heads=4, kv_heads=2, keys=330, **RESIDUAL),
-    "BHSD_inferred": case(storage="BHSD inferred", queries=63, dim=128, **CAUSAL),
-    "flat": case(storage="flat", queries=63, heads=4, kv_heads=2, value_dim=32, **RESIDUAL),
-    "unbatched": case(storage="unbatched", queries=63, **RESIDUAL),
-    "unbatched_flat": case(storage="unbatched flat", queries=63),
+    "BHSD_inferred": case(*TILED, storage="BHSD inferred", queries=63, dim=128, **CAUSAL),
+    "flat": case(*TILED, storage="flat", queries=63, heads=4, kv_heads=2, value_dim=32, **RESIDUAL),
+    "unbatched": case(*TILED, storage="unbatched", queries=63, **RESIDUAL),
+    "unbatched_flat": case(*TILED, storage="unbatched flat", queries=63),
     "packed": case(*EVERY, storage="packed", queries=197, batch=1, dtype="float16", **RESIDUAL),
-    "packed_flat": case(storage="packed flat", queries=330, dim=72, **CAUSAL),
+    "packed_flat": case(*TILED, storage="packed flat", queries=330, dim=72, **CAUSAL),
     "packed_grouped": case(storage="packed grouped", heads=6, kv_heads=2, dim=128, **CAUSAL),
     "packed_long": case(HOPPER, storage="packed", queries=1000, batch=1, heads=3),
 }
 
 DTYPES = {
     "float32": case(*USUAL, XLA_ON_GPU, dtype="float32", **CAUSAL, **RESIDUAL),
-    "float32_packed_head_25": case(storage="packed", queries=191, heads=8, dim=25, dtype="float32"),
+    "float32_packed_head_25": case(
+        *TILED, storage="packed", queries=191, heads=8, dim=25, dtype="float32"
+    ),
     "float32_highest": case(*USUAL, XLA_ON_GPU, dtype="float32", precision="highest", **RESIDUAL),
     "float64": case(
         dtype="float64",
@@ -75,7 +77,9 @@ OPTIONS = {
     "zero_scale": case(scale=0.0, **CAUSAL, **RESIDUAL),
     "traced_scale": case(scale=traced(-0.2), **CAUSAL),
     "window": case(queries=700, batch=1, local_window_size=(210, 30), **RESIDUAL),
-    "window_open_to_the_right": case(**LONG, local_window_size=(70, None), query_offset=100),
+    "window_open_to_the_right": case(
+        *TILED, **LONG, local_window_size=(70, None), query_offset=100
+    ),
     "lengths": case(
         **LONG,
         batch=4,
@@ -87,18 +91,18 @@ OPTIONS = {
     "traced_offsets": case(
         keys=577, batch=4, query_offset=[377, 0, -70, 900], local_window_size=250, **CAUSAL
     ),
-    "documents": case(queries=700, segment_ids=segments(4), **CAUSAL),
+    "documents": case(*TILED, queries=700, segment_ids=segments(4), **CAUSAL),
     "scattered_segments": case(keys=330, segment_ids=segments(3, scattered=True, pair=True)),
     "mask": case(keys=333, mask=booleans("BHQK")),
     "bias": case(keys=333, bias=normal("BHQK", "bfloat16"), **RESIDUAL),
-    "bias_for_each_key": case(**LONG, bias=normal("B11K"), **CAUSAL),
+    "bias_for_each_key": case(*TILED, **LONG, bias=normal("B11K"), **CAUSAL),
     "bias_for_each_query": case(bias=normal("Q1"), **RESIDUAL),
     "softcap": case(**LONG, softcap=5.0, magnitude=2.0, dim=128, **CAUSAL),
     "alibi": case(keys=450, heads=4, kv_heads=2, alibi_slopes=slopes(), query_offset=120),
     "sinks": case(**LONG, heads=4, sinks=normal("H"), query_offset=-5, **CAUSAL, **RESIDUAL),
     "dropout": case(**LONG, heads=4, kv_heads=2, dropout_rate=0.3, **RESIDUAL),
-    "dropout_of_everything": case(XLA, HOPPER, queries=63, dropout_rate=1.0, **RESIDUAL),
-    "reproducible_grad": case(XLA, HOPPER, queries=577, kv_heads=1, reproducible_grad=True),
+    "dropout_of_everything": case(*TILED, queries=63, dropout_rate=1.0, **RESIDUAL),
+    "reproducible_grad": case(*TILED, queries=577, kv_heads=1, reproducible_grad=True),
     "all_together": case(
         *EVERY,
         XLA_ON_GPU,

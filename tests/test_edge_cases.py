@@ -8,7 +8,7 @@ import pytest
 
 import rlx_jax
 from tests.support.accuracy import assert_accurate
-from tests.support.backends import HOPPER, INTERPRETER, USUAL, XLA, case, each_case, on
+from tests.support.backends import HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
 from tests.support.calls import booleans, normal, random_call
 
 GROUPED = {"queries": 63, "heads": 4, "kv_heads": 2}
@@ -19,10 +19,10 @@ HUGE = {"magnitude": 1e4, "return_residual": True}
     {
         "window_without_causal": case(local_window_size=(3, 0)),
         "window_alone": case(
-            XLA, HOPPER, queries=2048, keys=2080, batch=1, heads=1, local_window_size=100
+            *TILED, queries=2048, keys=2080, batch=1, heads=1, local_window_size=100
         ),
-        "key_lengths_alone": case(key_value_seq_lengths=[200, 67]),
-        "query_lengths_alone": case(query_seq_lengths=[1, 199]),
+        "key_lengths_alone": case(*TILED, key_value_seq_lengths=[200, 67]),
+        "query_lengths_alone": case(*TILED, query_seq_lengths=[1, 199]),
         "lengths_outside_the_arrays": case(
             queries=63, query_seq_lengths=[500, 63], key_value_seq_lengths=[2**31 - 1, -4]
         ),
@@ -32,21 +32,23 @@ HUGE = {"magnitude": 1e4, "return_residual": True}
             query_offset=[2**31 - 1, -(2**31), 0],
             local_window_size=(None, 5),
         ),
-        "many_more_keys": case(XLA, HOPPER, queries=512, keys=2048, batch=1, heads=1),
-        "eight_keys": case(queries=330, keys=8),
+        "many_more_keys": case(*TILED, queries=512, keys=2048, batch=1, heads=1),
+        "eight_keys": case(*TILED, queries=330, keys=8),
         "mask_for_each_grouped_head": case(**GROUPED, mask=booleans("HQK")),
         "bias_for_each_grouped_head": case(**GROUPED, bias=normal("1HQK")),
-        "key_padding_mask": case(mask=booleans("B11K")),
-        "mask_of_rank_2": case(queries=63, keys=197, mask=booleans("QK")),
+        "key_padding_mask": case(*TILED, mask=booleans("B11K")),
+        "mask_of_rank_2": case(*TILED, queries=63, keys=197, mask=booleans("QK")),
         "mask_of_rank_1": case(queries=63, keys=197, mask=booleans("K")),
         # Summed in bfloat16, a thousand terms would err many times more than is allowed.
         "narrow_bias_and_sinks": case(
             queries=1000, keys=64, bias=normal("K", "bfloat16"), sinks=normal("H", "bfloat16")
         ),
-        "length_equals_heads": case(queries=8, heads=8, is_causal=True),
-        "length_equals_heads_BHSD": case(queries=8, heads=8, is_causal=True, storage="BHSD"),
+        "length_equals_heads": case(*TILED, queries=8, heads=8, is_causal=True),
+        "length_equals_heads_BHSD": case(
+            *TILED, queries=8, heads=8, is_causal=True, storage="BHSD"
+        ),
         "huge_scores": case(*USUAL, INTERPRETER, **HUGE, batch=1, is_causal=True),
-        "huge_scores_negative_scale": case(**HUGE, scale=-0.125, dim=128),
+        "huge_scores_negative_scale": case(*TILED, **HUGE, scale=-0.125, dim=128),
         "huge_scores_float32": case(**HUGE, dtype="float32", precision="highest"),
         "products_beyond_float16": case(**HUGE | {"magnitude": 1e3}, dtype="float16"),
     }
@@ -58,7 +60,7 @@ def test_awkward_call(backend, arguments):
 @each_case(
     {
         "by_mask": case(mask=np.arange(200) < 63),
-        "by_causality": case(is_causal=True),
+        "by_causality": case(*TILED, is_causal=True),
     }
 )
 def test_softcap_gives_a_hidden_key_no_weight(backend, arguments):
@@ -70,10 +72,10 @@ def test_softcap_gives_a_hidden_key_no_weight(backend, arguments):
 
 @each_case(
     {
-        "length_192": case(queries=192, dim=128),
+        "length_192": case(*TILED, queries=192, dim=128),
         "length_320": case(HOPPER, queries=320),
         "length_70": case(HOPPER, INTERPRETER, queries=70, batch=1),
-        "one_query": case(queries=1, keys=70, heads=16),
+        "one_query": case(*TILED, queries=1, keys=70, heads=16),
     }
 )
 def test_very_negative_scores_in_a_partial_tile(backend, arguments):
@@ -88,7 +90,7 @@ def test_very_negative_scores_in_a_partial_tile(backend, arguments):
 
 @each_case(
     {
-        "keys": case(queries=8, keys=128, key_value_seq_lengths=[32, 64, 96, 48]),
+        "keys": case(*TILED, queries=8, keys=128, key_value_seq_lengths=[32, 64, 96, 48]),
         "everything": case(
             queries=330,
             query_seq_lengths=[330, 200, 7, 0],

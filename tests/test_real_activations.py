@@ -64,10 +64,10 @@ def qkv():
 
 @each_case(
     {
-        "bfloat16": case(XLA, HOPPER, queries=TOKENS, heads=HEADS),
+        "bfloat16": case(HOPPER, queries=TOKENS, heads=HEADS),
         "float16": case(HOPPER, queries=TOKENS, heads=HEADS, dtype="float16"),
         "float32": case(HOPPER, queries=TOKENS, heads=HEADS, dtype="float32"),
-        "sharpest_heads": case(INTERPRETER, queries=197, heads=2),
+        "sharpest_heads": case(XLA, INTERPRETER, queries=197, heads=2),
     }
 )
 def test_real_activations(backend, arguments, qkv):

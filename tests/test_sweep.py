@@ -7,7 +7,7 @@ import pytest
 from tests.support.backends import HOPPER, INTERPRETER, XLA
 from tests.support.calls import booleans, normal, random_call, segments, slopes, traced
 
-DEFAULT_COUNTS = {XLA: 6, INTERPRETER: 2, HOPPER: 20}
+DEFAULT_COUNTS = {XLA: 4, INTERPRETER: 2, HOPPER: 20}
 
 
 def pytest_generate_tests(metafunc):

@@ -59,7 +59,8 @@ INTERPRETER = Backend("mosaic_gpu_interpreted", "mosaic_gpu", "H100", interpret_
 HOPPER = Backend("mosaic_gpu", "mosaic_gpu", "H100", marks=(pytest.mark.gpu,), tiles=300)
 XLA_ON_GPU = Backend("xla_on_gpu", "xla", marks=(pytest.mark.gpu,))
 
-USUAL = (REFERENCE, XLA, HOPPER)
+TILED = (XLA, HOPPER)
+USUAL = (REFERENCE, *TILED)
 # Interpreting is slow, so it gets only the cases that ask for it.
 EVERY = (*USUAL, INTERPRETER)
 
