@@ -112,6 +112,20 @@ def test_options_across_ragged_tiles(small_tiles, case):
     assert_matches_reference(*describe(**CASES[case]()))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {**everything(), "query_offset": 3},
+        {"local_window_size": (2, 0), "query_offset": -7},
+        {"local_window_size": (1, None), "query_offset": 14},
+    ],
+    ids=["everything", "first rows see nothing", "last rows see nothing"],
+)
+def test_unrolled_strips_of_an_accelerator(monkeypatch, options):
+    monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 3, 7, KEYS, unrolled=True))
+    assert_matches_reference(*describe(**options), device=H100)
+
+
 def test_packed_gradient_is_one_array(small_tiles):
     qkv = normal(BATCH, KEYS, HEADS + 2 * KV_HEADS, 5)
     options = {"is_causal": True, "return_residual": True}
@@ -160,9 +174,14 @@ def test_nan_past_the_lengths_changes_nothing(small_tiles):
     chex.assert_trees_all_equal(actual, run(operands, cotangent))
 
 
-@pytest.mark.parametrize("mode", ["forward", "reverse"])
-def test_both_passes_differentiate_at_ties_and_in_empty_rows(small_tiles, mode):
-    problem, operands = describe(is_causal=True, query_offset=-2, bias=np.zeros(KEYS, np.float32))
+@pytest.mark.parametrize(
+    ("mode", "device", "keys"), [("forward", CPU, 4), ("reverse", CPU, 4), ("forward", H100, KEYS)]
+)
+def test_both_passes_differentiate_at_ties_and_in_empty_rows(monkeypatch, mode, device, keys):
+    monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 2, 5, keys))
+    sinks = np.array([-np.inf, -1, 0, 1, 2, 200])
+    bias = np.zeros(KEYS, np.float32)
+    problem, operands = describe(is_causal=True, query_offset=-2, bias=bias, sinks=sinks)
     query, key, value = operands.qkv
     operands = operands._replace(qkv=(query.at[:, 5:8].set(0), key, value))
     inputs, cotangent = differentiable(operands), cotangent_for(problem)
@@ -179,6 +198,61 @@ def test_both_passes_differentiate_at_ties_and_in_empty_rows(small_tiles, mode):
         outputs, pull_back = jax.vjp(run, inputs)
         return pull_back(like(outputs))
 
-    actual = jax.jit(lambda: derivative(by_rows, static_loops=mode == "reverse"))()
+    actual = jax.jit(lambda: derivative(by_rows, device=device, static_loops=mode == "reverse"))()
     expected = jax.jit(lambda: derivative(by_reference))()
+    chex.assert_tree_all_finite(actual)
     chex.assert_trees_all_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"local_window_size": (None, 0), "query_offset": np.zeros(BATCH, int)},
+        {"mask": np.arange(KEYS) < 13},
+        {"segment_ids": (np.zeros(QUERIES, int), np.arange(KEYS) // 13)},
+    ],
+    ids=["causal", "traced offset", "mask", "segments"],
+)
+def test_hidden_blocks_are_never_visited(small_tiles, options):
+    problem, operands = describe(**options)
+    query, key, value = operands.qkv
+    # A visited block would spread these through its matmuls, even with weights of zero.
+    operands = operands._replace(qkv=(query, key, value.at[:, 16:].set(np.nan)))
+    cotangent = cotangent_for(problem)
+    chex.assert_tree_all_finite(jax.jit(lambda: by_rows(problem, operands, cotangent))())
+
+
+def temporary_bytes(function, length):
+    def run(query, key, value, bias):
+        options = {"is_causal": True, "return_residual": True}
+        return function(*describe_separate(query, key, value, bias, None, options)[1:])
+
+    array = jax.ShapeDtypeStruct((1, length, 2, 64), jnp.float32)
+    bias = jax.ShapeDtypeStruct((length,), jnp.float32)
+    compiled = jax.jit(run).lower(array, array, array, bias).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def forward_pass(problem, operands):
+    return rowwise.forward(problem, operands, CPU).output
+
+
+def both_passes(problem, operands):
+    return by_rows(problem, operands, Result(operands.qkv[0]))
+
+
+def tangent_of_both_passes(problem, operands):
+    def run(qkv):
+        return both_passes(problem, operands._replace(qkv=qkv))
+
+    return jax.jvp(run, (operands.qkv,), (operands.qkv,))[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "megabytes"),
+    [(forward_pass, 25), (both_passes, 100), (tangent_of_both_passes, 250)],
+)
+def test_memory_is_a_few_inputs_at_length_40000(function, megabytes):
+    """One input takes 20 MB, and the scores would take 12,800."""
+    assert temporary_bytes(function, 40_000) < megabytes * 10**6

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rlx_jax.problem import Operands, Problem
+
 
 class Logits(NamedTuple):
     """`values * unit`. A positive constant is left pending, for the exponential to absorb."""
@@ -44,6 +46,13 @@ def biased(logits: Logits, *terms: Array | None) -> Logits:
         if term is not None:
             logits = Logits(logits.resolved() + term.astype(logits.values.dtype))
     return logits
+
+
+def pending_unit(problem: Problem, operands: Operands) -> float:
+    """The `unit` of the logits that `scaled` and then `biased` give for this call."""
+    if operands.bias is not None or operands.alibi_slopes is not None:
+        return 1.0
+    return scaled(jnp.float32(0), problem.scale or 0.0, problem.softcap).unit
 
 
 def alibi(slope: Array, query_position: Array, key_index: Array) -> Array:

@@ -1,12 +1,13 @@
 """The forward pass: an online softmax over the key blocks of each strip."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
 from rlx_jax.core import dropout, softmax
+from rlx_jax.core.score import Logits, pending_unit
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -46,23 +47,51 @@ def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | 
 def _attend(walk: Walk, strip: Strip) -> tuple[Array, Array, Array]:
     """A strip's output, residual and statistics."""
     problem, sinks = strip.problem, strip.operands.sinks
+    keys = None if strip.device.platform == "cpu" else walk.only_keys(strip)
+    seen, accumulator = _online(walk, strip) if keys is None else _at_once(strip, keys)
+    sink = None if sinks is None else strip.per_head(sinks)[..., 0]
+    unit = pending_unit(problem, strip.operands)
+    factor, residual, log2_total = softmax.finish(seen, unit, sink)
+    if keys is not None:  # Normalised already, so only the sink's share is left to take off.
+        factor = jnp.ones_like(factor) if sink is None else factor * seen.total
+    output = accumulator * (factor * dropout.gain(problem.dropout_rate))[..., None]
+    # An infinite total tells the backward pass that the row saw no key.
+    statistics = jnp.stack([seen.maximum, jnp.where(seen.total == 0, jnp.inf, log2_total)], axis=2)
+    return output, residual, statistics
+
+
+def _online(walk: Walk, strip: Strip) -> _Partial:
+    """The row statistics, and the values summed with unnormalised weights."""
     query = strip.load_query()
 
     def step(keys: Span, partial: _Partial) -> _Partial:
         seen, accumulator = partial
         tile = strip.tile(query, keys)
-        seen, weights, shrink = softmax.absorb(seen, tile.logits)
+        seen, weights, shrink = _absorb(seen, tile.logits)
         update = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
         return seen, accumulator * shrink[..., None] + update
 
-    shape = (*query.shape[:3], problem.geometry.value_dim)
-    accumulator = jnp.zeros(shape, problem.accumulator_dtype)
+    shape = (*query.shape[:3], strip.problem.geometry.value_dim)
+    accumulator = jnp.zeros(shape, strip.problem.accumulator_dtype)
     seen = softmax.RowStatistics.empty(accumulator[..., 0])
-    seen, accumulator = walk.over_keys(strip, step, (seen, accumulator))
+    return walk.over_keys(strip, step, (seen, accumulator))
 
-    sink = None if sinks is None else strip.per_head(sinks)[..., 0]
-    factor, residual, log2_total = softmax.finish(seen, strip.unit, sink)
-    output = accumulator * (factor * dropout.gain(problem.dropout_rate))[..., None]
-    # An infinite total tells the backward pass that the row saw no key.
-    statistics = jnp.stack([seen.maximum, jnp.where(seen.total == 0, jnp.inf, log2_total)], axis=2)
-    return output, residual, statistics
+
+def _at_once(strip: Strip, keys: Span) -> _Partial:
+    """Normalises the weights first: XLA's GPU compiler makes that one pass over the scores."""
+    tile = strip.tile(strip.load_query(), keys)
+    values = lax.stop_gradient(tile.logits.values)
+    maximum = values.max(-1, initial=jnp.finfo(values.dtype).min)
+    weights = jnp.exp2(softmax.exponents(tile.logits, maximum))
+    total = weights.sum(-1)
+    weights /= jnp.maximum(total, 0.5)[..., None]  # A total is at least 1 unless the row is empty.
+    output = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
+    return softmax.RowStatistics(maximum, total), output
+
+
+def _absorb(
+    seen: softmax.RowStatistics, logits: Logits
+) -> tuple[softmax.RowStatistics, Array, Array]:
+    """The maximum cancels out of every result, so derivatives take it as a constant."""
+    constant = logits._replace(values=lax.stop_gradient(logits.values))
+    return softmax.absorb(seen, constant, lambda _, maximum: softmax.exponents(logits, maximum))

@@ -72,13 +72,6 @@ class Strip:
         return scale
 
     @property
-    def unit(self) -> float:
-        """The factor that every tile's logits leave pending."""
-        if self.operands.bias is not None or self.operands.alibi_slopes is not None:
-            return 1.0
-        return score.scaled(jnp.float32(0), self.problem.scale or 0.0, self.problem.softcap).unit
-
-    @property
     def owned(self) -> Array | None:
         """The rows that no other strip computes."""
         return all_of(*(span.owned(axis, 4) for axis, span in enumerate(self.spans)))

@@ -16,6 +16,8 @@ class Tiles(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
+    # Each block of queries is traced apart, and meets just the keys of its band, all at once.
+    unrolled: bool = False
 
 
 class _Limits(NamedTuple):
@@ -27,7 +29,8 @@ class _Limits(NamedTuple):
 
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
 _CPU = _Limits(elements=2**20, fewest_scores=2**16, shortest_side=64, longest_side=512)
-_ACCELERATOR = _Limits(elements=2**27, fewest_scores=2**24, shortest_side=512, longest_side=8192)
+_ACCELERATOR = _Limits(elements=2**27, fewest_scores=2**24, shortest_side=1024, longest_side=2**15)
+_UNROLLED_BLOCKS = 4
 
 
 def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
@@ -35,8 +38,20 @@ def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     limits = _CPU if device.platform == "cpu" else _ACCELERATOR
     side = _side(problem, operands, limits)
     # With few queries, as in decoding, only more keys can fill a step.
-    rows = geometry.batch * geometry.num_heads * min(side, geometry.query_length)
-    keys = _even(geometry.key_length, max(side, limits.fewest_scores // rows))
+    all_heads = geometry.batch * geometry.num_heads
+    filling = limits.fewest_scores // (all_heads * min(side, geometry.query_length))
+    keys = _even(geometry.key_length, max(side, filling))
+    unrolled = (
+        device.platform != "cpu"
+        and problem.window != (None, None)
+        and operands.query_offset is None
+        and max(geometry.query_length, geometry.key_length)
+        <= _UNROLLED_BLOCKS * limits.shortest_side
+    )
+    if unrolled:
+        keys = geometry.key_length
+        filling = limits.fewest_scores // (_UNROLLED_BLOCKS * all_heads * keys)
+        side = max(geometry.query_length // _UNROLLED_BLOCKS, filling, 128)
     dims = geometry.head_dim + geometry.value_dim
     per_query = geometry.group * (keys + dims)
     queries = _even(geometry.query_length, min(side, limits.elements // per_query))
@@ -46,7 +61,7 @@ def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     bias = operands.bias
     if problem.reproducible_grad and bias is not None and is_gathered(bias, problem.bias_rows):
         batch = 1  # A scatter adds the batch rows that share a bias in no fixed order.
-    return Tiles(batch, kv_heads, queries, keys)
+    return Tiles(batch, kv_heads, queries, keys, unrolled)
 
 
 def _side(problem: Problem, operands: Operands, limits: _Limits) -> int:

@@ -12,7 +12,7 @@ from rlx_jax.backends.rowwise.spans import Span, take
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.tiling import choose_tiles
 from rlx_jax.core.integers import Integer, divide_up, split
-from rlx_jax.core.mask import Interval
+from rlx_jax.core.mask import Interval, visible_band
 from rlx_jax.core.schedule import band_blocks, mask_blocks, segment_blocks
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
@@ -42,28 +42,41 @@ class Walk:
     def over_strips[T](self, step: Callable[[Strip, T], T], carry: T) -> T:
         geometry, tiles = self._problem.geometry, self._tiles
         head_blocks = divide_up(geometry.num_kv_heads, tiles.kv_heads)
-        count = divide_up(geometry.batch, tiles.batch) * head_blocks * self.query_blocks
+        count = divide_up(geometry.batch, tiles.batch) * head_blocks
+        looped = 1 if tiles.unrolled else self.query_blocks
 
         def visit(index: Integer, carry: T) -> T:
-            index, query_block = split(index, self.query_blocks)
+            index, query_block = split(index, looped)
             batch_block, head_block = split(index, head_blocks)
-            strip = Strip(
-                *self._call,
-                Span.block(batch_block, tiles.batch, geometry.batch),
-                Span.block(head_block, tiles.kv_heads, geometry.num_kv_heads),
-                Span.block(query_block, tiles.queries, geometry.query_length),
-            )
-            return step(strip, carry)
+            batch = Span.block(batch_block, tiles.batch, geometry.batch)
+            kv_heads = Span.block(head_block, tiles.kv_heads, geometry.num_kv_heads)
+            for block in range(self.query_blocks) if tiles.unrolled else [query_block]:
+                queries = Span.block(block, tiles.queries, geometry.query_length)
+                carry = step(Strip(*self._call, batch, kv_heads, queries), carry)
+            return carry
 
-        return self._loop(Interval(0, count), count, visit, carry)
+        return self._loop(Interval(0, count * looped), count * looped, visit, carry)
 
     def over_keys[T](self, strip: Strip, step: Callable[[Span, T], T], carry: T) -> T:
+        if (keys := self.only_keys(strip)) is not None:
+            return step(keys, carry)
+
         def visit(block: Integer, carry: T) -> T:
             keys = Span.block(block, self._tiles.keys, self._problem.geometry.key_length)
             return step(keys, carry)
 
-        blocks = Interval(0, 1) if self._key_blocks == 1 else self._visible_blocks(strip)
-        return self._loop(blocks, self._key_blocks, visit, carry)
+        return self._loop(self._visible_blocks(strip), self._key_blocks, visit, carry)
+
+    def only_keys(self, strip: Strip) -> Span | None:
+        """The keys of a strip that needs just one tile."""
+        if self._key_blocks > 1:
+            return None
+        length = self._problem.geometry.key_length
+        if not self._tiles.unrolled:
+            return Span(0, length)
+        band, (first, size, _) = visible_band(self._problem, Operands(()), ...), strip.queries
+        start = min(band.diagonals(first).start, length - 1)
+        return Span(start, max(band.diagonals(first + size - 1).stop - start, 1))
 
     def _visible_blocks(self, strip: Strip) -> Interval:
         """From the first key block that any row of the strip sees to the last."""
