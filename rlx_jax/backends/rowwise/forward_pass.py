@@ -7,7 +7,7 @@ from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
 from rlx_jax.core import dropout, softmax
-from rlx_jax.core.score import Logits, pending_unit
+from rlx_jax.core.score import pending_unit
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -67,7 +67,7 @@ def _online(walk: Walk, strip: Strip) -> _Partial:
     def step(keys: Span, partial: _Partial) -> _Partial:
         seen, accumulator = partial
         tile = strip.tile(query, keys)
-        seen, weights, shrink = _absorb(seen, tile.logits)
+        seen, weights, shrink = softmax.absorb(seen, tile.logits)
         update = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
         return seen, accumulator * shrink[..., None] + update
 
@@ -80,18 +80,10 @@ def _online(walk: Walk, strip: Strip) -> _Partial:
 def _at_once(strip: Strip, keys: Span) -> _Partial:
     """Normalises the weights first: XLA's GPU compiler makes that one pass over the scores."""
     tile = strip.tile(strip.load_query(), keys)
-    values = lax.stop_gradient(tile.logits.values)
-    maximum = values.max(-1, initial=jnp.finfo(values.dtype).min)
-    weights = jnp.exp2(softmax.exponents(tile.logits, maximum))
+    values, unit = tile.logits
+    maximum = lax.stop_gradient(values).max(-1, initial=jnp.finfo(values.dtype).min)
+    weights = softmax.exponential(values - maximum[..., None], unit)
     total = weights.sum(-1)
     weights /= jnp.maximum(total, 0.5)[..., None]  # A total is at least 1 unless the row is empty.
     output = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
     return softmax.RowStatistics(maximum, total), output
-
-
-def _absorb(
-    seen: softmax.RowStatistics, logits: Logits
-) -> tuple[softmax.RowStatistics, Array, Array]:
-    """The maximum cancels out of every result, so derivatives take it as a constant."""
-    constant = logits._replace(values=lax.stop_gradient(logits.values))
-    return softmax.absorb(seen, constant, lambda _, maximum: softmax.exponents(logits, maximum))
