@@ -25,33 +25,34 @@ class _Limits(NamedTuple):
     fewest_scores: int  # Below this, the cost of a loop step outweighs what skipping saves.
     shortest_side: int
     longest_side: int
+    unrolled: int  # The greatest length at which a static band is unrolled.
 
 
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
-_CPU = _Limits(elements=2**20, fewest_scores=2**16, shortest_side=64, longest_side=512)
-_ACCELERATOR = _Limits(elements=2**27, fewest_scores=2**24, shortest_side=1024, longest_side=2**15)
-_UNROLLED_BLOCKS = 4
+_CPU = _Limits(2**20, fewest_scores=2**16, shortest_side=64, longest_side=512, unrolled=512)
+_ACCELERATOR = _Limits(
+    2**27, fewest_scores=2**24, shortest_side=1024, longest_side=2**15, unrolled=4096
+)
 
 
 def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     geometry = problem.geometry
     limits = _CPU if device.platform == "cpu" else _ACCELERATOR
-    side = _side(problem, operands, limits)
-    # With few queries, as in decoding, only more keys can fill a step.
-    all_heads = geometry.batch * geometry.num_heads
-    filling = limits.fewest_scores // (all_heads * min(side, geometry.query_length))
-    keys = _even(geometry.key_length, max(side, filling))
     unrolled = (
-        device.platform != "cpu"
-        and problem.window != (None, None)
+        problem.window != (None, None)
         and operands.query_offset is None
-        and max(geometry.query_length, geometry.key_length)
-        <= _UNROLLED_BLOCKS * limits.shortest_side
+        and max(geometry.query_length, geometry.key_length) <= limits.unrolled
     )
+    all_heads = geometry.batch * geometry.num_heads
     if unrolled:
         keys = geometry.key_length
-        filling = limits.fewest_scores // (_UNROLLED_BLOCKS * all_heads * keys)
-        side = max(geometry.query_length // _UNROLLED_BLOCKS, filling, 128)
+        # Four blocks skip three eighths of a causal square. More would mostly add compile time.
+        side = max(geometry.query_length // 4, limits.fewest_scores // (all_heads * keys), 64)
+    else:
+        side = _side(problem, operands, limits)
+        # With few queries, as in decoding, only more keys can fill a step.
+        filling = limits.fewest_scores // (all_heads * min(side, geometry.query_length))
+        keys = _even(geometry.key_length, max(side, filling))
     dims = geometry.head_dim + geometry.value_dim
     per_query = geometry.group * (keys + dims)
     queries = _even(geometry.query_length, min(side, limits.elements // per_query))
