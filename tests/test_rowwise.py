@@ -223,6 +223,24 @@ def test_hidden_blocks_are_never_visited(small_tiles, options):
     chex.assert_tree_all_finite(jax.jit(lambda: by_rows(problem, operands, cotangent))())
 
 
+@pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "group"),
+    [(1, 1, 1, 1), (65_537, 4, 4, 1), (3, 1, 2**20, 8), (1, 40_000, 40_000, 64), (7, 4096, 77, 1)],
+)
+def test_tiles_fit_the_arrays_and_the_memory(device, is_causal, batch, queries, keys, group):
+    def choose(query, key):
+        call = describe_separate(query, key, key, None, None, {"is_causal": is_causal})
+        tiles = rowwise.strategy(call.problem, call.operands, device).tiles
+        lengths = batch, 2, queries, keys
+        assert all(1 <= size <= length for size, length in zip(tiles[:4], lengths, strict=True))
+        assert group * np.prod(tiles[:4]) <= (2**23 if device is CPU else 2**28)
+
+    shapes = (batch, queries, 2 * group, 64), (batch, keys, 2, 64)
+    jax.eval_shape(choose, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
+
+
 def temporary_bytes(function, length):
     def run(query, key, value, bias):
         options = {"is_causal": True, "return_residual": True}

@@ -92,8 +92,8 @@ def _load_rows(strip: Strip, result: Result, cotangent: Result) -> _Rows:
     delta = (output.astype(dtype) * d_output.astype(dtype)).sum(-1, keepdims=True)
     if cotangent.residual is not None:
         d_residual = take(cotangent.residual, (batch, queries, heads)).swapaxes(1, 2)
-        delta -= zero_unless(live, d_residual[..., None])
-    return _Rows(strip.load_query(), d_output, delta, maximum, log2_total)
+        delta -= d_residual[..., None]
+    return _Rows(strip.load_query(), d_output, zero_unless(live, delta), maximum, log2_total)
 
 
 def _differentiate_tile(

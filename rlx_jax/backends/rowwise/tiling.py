@@ -22,41 +22,44 @@ class Tiles(NamedTuple):
 
 class _Limits(NamedTuple):
     elements: int  # Of a tile's scores and its blocks of Q, K and V together.
+    unlooped_elements: int  # With no loop, XLA shares the scores between the two passes.
     fewest_scores: int  # Below this, the cost of a loop step outweighs what skipping saves.
     shortest_side: int
     longest_side: int
-    unrolled: int  # The greatest length at which a static band is unrolled.
+    unrolled_length: int  # The greatest length at which a static band is unrolled.
 
 
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
-_CPU = _Limits(2**20, fewest_scores=2**16, shortest_side=64, longest_side=512, unrolled=512)
+_CPU = _Limits(
+    elements=2**20,
+    unlooped_elements=5 * 2**20,
+    fewest_scores=2**16,
+    shortest_side=64,
+    longest_side=512,
+    unrolled_length=512,
+)
 _ACCELERATOR = _Limits(
-    2**27, fewest_scores=2**24, shortest_side=1024, longest_side=2**15, unrolled=4096
+    elements=2**27,
+    unlooped_elements=2**27,
+    fewest_scores=2**24,
+    shortest_side=1024,
+    longest_side=2**15,
+    unrolled_length=4096,
 )
 
 
 def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     geometry = problem.geometry
     limits = _CPU if device.platform == "cpu" else _ACCELERATOR
-    unrolled = (
-        problem.window != (None, None)
-        and operands.query_offset is None
-        and max(geometry.query_length, geometry.key_length) <= limits.unrolled
-    )
-    all_heads = geometry.batch * geometry.num_heads
-    if unrolled:
-        keys = geometry.key_length
-        # Four blocks skip three eighths of a causal square. More would mostly add compile time.
-        side = max(geometry.query_length // 4, limits.fewest_scores // (all_heads * keys), 64)
-    else:
-        side = _side(problem, operands, limits)
-        # With few queries, as in decoding, only more keys can fill a step.
-        filling = limits.fewest_scores // (all_heads * min(side, geometry.query_length))
-        keys = _even(geometry.key_length, max(side, filling))
+    side, keys, unrolled = _sides(problem, operands, limits)
     dims = geometry.head_dim + geometry.value_dim
     per_query = geometry.group * (keys + dims)
     queries = _even(geometry.query_length, min(side, limits.elements // per_query))
-    head_count = limits.elements // (queries * per_query + keys * dims)
+    per_head = queries * per_query + keys * dims
+    head_count, all_heads = limits.elements // per_head, geometry.batch * geometry.num_kv_heads
+    whole_heads = unrolled or (queries, keys) == (geometry.query_length, geometry.key_length)
+    if whole_heads and all_heads * per_head <= limits.unlooped_elements:
+        head_count = all_heads
     kv_heads = _even(geometry.num_kv_heads, head_count)
     batch = _even(geometry.batch, head_count // geometry.num_kv_heads)
     bias = operands.bias
@@ -65,7 +68,20 @@ def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     return Tiles(batch, kv_heads, queries, keys, unrolled)
 
 
-def _side(problem: Problem, operands: Operands, limits: _Limits) -> int:
+def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int, bool]:
+    """The queries that a tile should have, its keys, and whether to unroll."""
+    queries, keys = problem.geometry.query_length, problem.geometry.key_length
+    fewest_per_head = limits.fewest_scores // (problem.geometry.batch * problem.geometry.num_heads)
+    static_band = problem.window != (None, None) and operands.query_offset is None
+    if static_band and max(queries, keys) <= limits.unrolled_length:
+        # Four blocks skip three eighths of a causal square. More would mostly add compile time.
+        return max(queries // 4, fewest_per_head // keys, 64), keys, True
+    side = _looped_side(problem, operands, limits, math.isqrt(fewest_per_head))
+    # With few queries, as in decoding, only more keys can fill a step.
+    return side, _even(keys, max(side, fewest_per_head // min(side, queries))), False
+
+
+def _looped_side(problem: Problem, operands: Operands, limits: _Limits, filling: int) -> int:
     """Shorter sides follow the edge of a mask more closely, but make slower matmuls."""
     geometry, (left, right) = problem.geometry, problem.window
     width = geometry.key_length
@@ -77,7 +93,6 @@ def _side(problem: Problem, operands: Operands, limits: _Limits) -> int:
         wanted = max(width // 4, 4 * limits.shortest_side)
     else:
         return limits.longest_side
-    filling = math.isqrt(limits.fewest_scores // (geometry.batch * geometry.num_heads))
     side = clamp(max(wanted, filling), limits.shortest_side, limits.longest_side)
     return 2 ** round(math.log2(side))
 
@@ -85,5 +100,5 @@ def _side(problem: Problem, operands: Operands, limits: _Limits) -> int:
 def _even(length: int, target: int) -> int:
     """A block near `target` that covers `length` with little overlap, or with none if it can."""
     count = max(round(length / max(target, 1)), 1)
-    exact = (other for other in (count, count + 1) if length % other == 0)
+    exact = (other for other in range(count, 2 * count) if length % other == 0)
     return divide_up(length, next(exact, count))
