@@ -70,30 +70,31 @@ def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
 
 def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int, bool]:
     """The queries that a tile should have, its keys, and whether to unroll."""
-    queries, keys = problem.geometry.query_length, problem.geometry.key_length
-    fewest_per_head = limits.fewest_scores // (problem.geometry.batch * problem.geometry.num_heads)
-    static_band = problem.window != (None, None) and operands.query_offset is None
-    if static_band and max(queries, keys) <= limits.unrolled_length:
+    geometry, banded = problem.geometry, problem.window != (None, None)
+    queries, keys = geometry.query_length, geometry.key_length
+    all_heads = geometry.batch * geometry.num_heads
+    fewest_per_head = limits.fewest_scores // all_heads
+    if banded and operands.query_offset is None and max(queries, keys) <= limits.unrolled_length:
         # Four blocks skip three eighths of a causal square. More would mostly add compile time.
         return max(queries // 4, fewest_per_head // keys, 64), keys, True
-    side = _looped_side(problem, operands, limits, math.isqrt(fewest_per_head))
-    # With few queries, as in decoding, only more keys can fill a step.
-    return side, _even(keys, max(side, fewest_per_head // min(side, queries))), False
-
-
-def _looped_side(problem: Problem, operands: Operands, limits: _Limits, filling: int) -> int:
-    """Shorter sides follow the edge of a mask more closely, but make slower matmuls."""
-    geometry, (left, right) = problem.geometry, problem.window
-    width = geometry.key_length
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
-    if left is not None or right is not None:
-        width = width if left is None or right is None else min(width, left + right + 1)
-        wanted = width // 4
-    elif any(mask is not None for mask in masks):
-        wanted = max(width // 4, 4 * limits.shortest_side)
+    if banded or any(mask is not None for mask in masks):
+        rows = side = _skipping_side(problem, limits, math.isqrt(fewest_per_head))
     else:
-        return limits.longest_side
-    side = clamp(max(wanted, filling), limits.shortest_side, limits.longest_side)
+        side = limits.longest_side
+        rows = max(side, limits.elements // (all_heads * min(side, keys)))
+    # With few queries, as in decoding, only more keys can fill a step.
+    return rows, _even(keys, max(side, fewest_per_head // min(rows, queries))), False
+
+
+def _skipping_side(problem: Problem, limits: _Limits, filling: int) -> int:
+    """Shorter sides follow the edge of a mask more closely, but make slower matmuls."""
+    (left, right), width = problem.window, problem.geometry.key_length
+    if left is not None and right is not None:
+        width = min(width, left + right + 1)
+    # A mask that is data may hide nothing, and then short sides would only cost.
+    shortest = limits.shortest_side * (4 if left is None and right is None else 1)
+    side = clamp(max(width // 4, filling), shortest, limits.longest_side)
     return 2 ** round(math.log2(side))
 
 
