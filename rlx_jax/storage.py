@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rlx_jax.layout import Geometry
@@ -59,7 +60,9 @@ def packed_storage(
         )
     _check_heads(heads, kv_heads, dim, f"qkv {qkv.shape} with num_kv_heads={num_kv_heads}")
     batch, length = (1, *leading)[-2:]
-    geometry = Geometry(batch, length, length, heads, kv_heads, dim, dim, qkv.dtype, packed=True)
+    geometry = Geometry(
+        *map(int, (batch, length, length, heads, kv_heads, dim, dim)), dtype=qkv.dtype, packed=True
+    )
     features = (heads * dim,) if flat else (heads, dim)
     stored = qkv.reshape(geometry.query.stored_shape)
     return Storage(geometry, (stored,), (*leading, *features), (*leading, heads))
@@ -160,7 +163,7 @@ def _check_layout_and_heads(layout: AxisOrder | None, **counts: int | None) -> N
     if layout not in (None, "BSHD", "BHSD"):
         raise ValueError(f"layout must be 'BSHD' or 'BHSD', got {layout!r}")
     for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
+        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise ValueError(f"{name} must be a positive Python int (static in jit), got {count}")
 
 

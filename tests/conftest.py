@@ -5,6 +5,8 @@ import os
 # Many test processes share one GPU and the CPU's cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# An interpreted warpgroup that waits holds one of XLA's threads, of which there is one a core.
+os.environ.setdefault("PJRT_NPROC", "8")
 
 
 def pytest_addoption(parser):

@@ -52,7 +52,7 @@ def sum_of_grams(x, fault=None):
     staging = plgpu.SMEM(
         (TILE, TILE), jnp.float32, transforms=(plgpu.TilingTransform((8, 32)), swizzle)
     )
-    total = jax.new_ref(jnp.zeros((40, TILE), jnp.float32))
+    total = jax.new_ref(jnp.zeros((TILE, TILE), jnp.float32))
     scratch = [RefUnion(*views), staging, plgpu.Barrier(), plgpu.Barrier()]
     plgpu.kernel(kernel, scratch_types=scratch, num_threads=2, thread_name="role")(x, total)
     return jax.freeze(total)
@@ -65,7 +65,7 @@ def test_views_alias_and_copies_stop_at_the_edge():
     tiles = np.pad(X, ((0, 28), (0, 0))).astype(np.float32).reshape(2, TILE, TILE)
     with interpreter.interpret_gpu():
         total = np.asarray(jax.jit(sum_of_grams)(X))
-    np.testing.assert_array_equal(total, (tiles @ tiles.mT).sum(0)[:40])
+    np.testing.assert_array_equal(total, (tiles @ tiles.mT).sum(0))
 
 
 @pytest.mark.parametrize(

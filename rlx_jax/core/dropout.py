@@ -20,7 +20,7 @@ def position_hash(seed: Array, index: Array) -> Array:
 def kept(query_hash: Array, key_hash: Array, rate: float) -> Array:
     """Whether each pair survives, from position hashes that broadcast against each other."""
     bits = _mix((query_hash ^ key_hash) * np.uint32(0xC2B2AE35), 0x27D4EB2F)
-    return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+    return bits > np.uint32(max(round(rate * 2**32) - 1, 0))
 
 
 def drop(values: Array, keep: Array | None) -> Array:
@@ -30,7 +30,7 @@ def drop(values: Array, keep: Array | None) -> Array:
 
 def gain(rate: float) -> float:
     """The factor that keeps the expected output unchanged."""
-    return 1 / (1 - rate) if rate < 1 else 0.0
+    return 1 / (1 - rate) if rate < 1 else 1.0
 
 
 def _mix(bits: Array, multiplier: int) -> Array:

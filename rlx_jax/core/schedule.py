@@ -31,6 +31,9 @@ class Blocks(NamedTuple):
         full_start = clamp(full_start, start, stop)
         return cls(start, full_start, clamp(full_stop, full_start, stop), stop)
 
+    def is_full(self, block: Integer) -> Integer:
+        return (self.full_start <= block) & (block < self.full_stop)
+
     def intersect(self, other: Blocks) -> Blocks:
         return Blocks.ordered(
             maximum(self.start, other.start),

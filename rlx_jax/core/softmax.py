@@ -35,6 +35,12 @@ def exponential(difference: Array, unit: float) -> Array:
     return jnp.exp2(difference * (unit * LOG2_E))
 
 
+def raise_maximum(maximum: Array, of_block: Array, unit: float) -> tuple[Array, Array]:
+    """The new maximum, and the factor by which everything accumulated before must shrink."""
+    raised = jnp.maximum(maximum, of_block)
+    return raised, exponential(maximum - raised, unit)
+
+
 def absorb(seen: RowStatistics, logits: Logits) -> tuple[RowStatistics, Array, Array]:
     """Takes in a block with keys on its last axis.
 
@@ -42,8 +48,8 @@ def absorb(seen: RowStatistics, logits: Logits) -> tuple[RowStatistics, Array, A
     everything accumulated before must shrink.
     """
     values, unit = logits
-    maximum = jnp.maximum(seen.maximum, values.max(-1))
-    shrink = exponential(seen.maximum - maximum, unit)
+    # The maximum cancels out of every result, so derivatives take it as a constant.
+    maximum, shrink = raise_maximum(seen.maximum, lax.stop_gradient(values).max(-1), unit)
     weights = exponential(values - spread(maximum, values.shape), unit)
     return RowStatistics(maximum, seen.total * shrink + weights.sum(-1)), weights, shrink
 
@@ -59,13 +65,16 @@ def finish(seen: RowStatistics, unit: float, sink: Array | None) -> tuple[Array,
     log2_total = jnp.log2(total)
     hidden = jnp.full_like(total, -jnp.inf)
     residual = jnp.where(empty, hidden, seen.maximum * unit + log2_total / LOG2_E)
+    factor = 1 / total
     if sink is not None:
         sink = lax.broadcast(sink, total.shape) if sink.ndim == 0 else sink
-        top = jnp.maximum(jnp.maximum(residual, sink), jnp.finfo(total.dtype).min)
-        merged = top + jnp.log(jnp.exp(residual - top) + jnp.exp(sink - top))
-        log2_total = jnp.where(empty, log2_total, log2_total + (merged - residual) * LOG2_E)
-        total, residual = jnp.exp2(log2_total), merged
-    return jnp.where(empty, jnp.zeros_like(total), 1 / total), residual, log2_total
+        # Nothing here may be infinite, in an empty row or under a huge sink: its derivative is NaN.
+        own = jnp.where(empty, jnp.zeros_like(total), residual)
+        top = jnp.maximum(own, sink)
+        merged = top + jnp.log(jnp.exp(own - top) + jnp.exp(sink - top))
+        log2_total = jnp.where(empty, log2_total, log2_total + (merged - own) * LOG2_E)
+        factor, residual = jnp.exp2(-log2_total), jnp.where(empty, sink, merged)
+    return jnp.where(empty, jnp.zeros_like(total), factor), residual, log2_total
 
 
 def probabilities(logits: Logits, maximum: Array, log2_total: Array) -> Array:

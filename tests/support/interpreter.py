@@ -7,8 +7,11 @@ accumulator stores, and an error in place of a hang on a deadlock.
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import inspect
 import threading
+import typing
 from unittest import mock
 
 import jax
@@ -19,12 +22,19 @@ from jax._src import source_info_util
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
 from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret, params, shared_memory
-from jax._src.state.types import AbstractRef
+from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax._src.state.indexing import NDIndexer
+from jax._src.state.types import AbstractRef, ReshapeTransform
 from jax.experimental import io_callback
+
+from rlx_jax import devices
+from tests.support.intrinsics import MODELS
 
 AVAILABLE = jax.__version_info__ >= (0, 12)
 DEADLOCK_SECONDS = 30
 
+# With few blocks, each runs several tiles even of a small call.
+_SMALL_H100 = dataclasses.replace(devices.H100, cores=2)
 _atomic = threading.Lock()
 # For each warpgroup, oldest first: (accumulator, operands in shared memory).
 _wgmma_in_flight = collections.defaultdict(collections.deque)
@@ -44,6 +54,9 @@ def interpret_gpu():
         mock.patch.multiple(jaxpr_interpret, JaxprInterpreter=_Interpreter, resolve_ref=_resolve),
         mock.patch.multiple(callbacks, copy_smem_to_gmem=_copy_smem_to_gmem),
         mock.patch.multiple(shared_memory, Barrier=_ImpatientBarrier),
+        # The interpreter tracks a union as a whole, while our warpgroups each use a part of it.
+        mock.patch.object(GPURaceDetectionState, "_check_ref_union"),
+        mock.patch.object(devices, "compiled_for", return_value=_SMALL_H100),
         params.force_gpu_interpret_mode(settings),
     ):
         try:
@@ -81,7 +94,7 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
 
     def _interpret_inline_mgpu_p(self, eqn, token, get_inputs):
         if (original := eqn.params.get("original")) is None:
-            return super()._interpret_inline_mgpu_p(eqn, token, get_inputs)
+            return self.run_model(eqn, token, get_inputs())
         return getattr(self, f"rule_{original.primitive.name}")(original, token, *get_inputs())
 
     def on_host(self, function, eqn, token, *args):
@@ -93,6 +106,26 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
             return token
 
         return io_callback(call, callbacks.TOKEN_SHAPE_DTYPE, token, self.thread, *args)
+
+    def run_model(self, eqn, token, inputs):
+        function, count = eqn.params["mgpu_fn"], eqn.params["pytree_args"].num_leaves
+        closure = inspect.getclosurevars(function).nonlocals
+        views = eqn.params["pytree_ref_transforms"].unflatten(inputs[count:])
+        arguments = [
+            value if view is None else Memory(*_resolve(var.aval, value, view))
+            for var, value, view in zip(eqn.invars, inputs, views, strict=False)
+        ]
+        types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+
+        @callbacks.fail_on_exception
+        def call(token, thread, arguments):
+            arguments = [x if isinstance(x, Memory) else np.asarray(x) for x in arguments]
+            model = MODELS[function.__name__]
+            result = model(_Thread(thread, eqn.source_info), closure, *arguments)
+            return token, [np.asarray(result, kind.dtype) for kind in types]
+
+        results = (callbacks.TOKEN_SHAPE_DTYPE, types)
+        return io_callback(call, results, token, self.thread, arguments)
 
     def rule_jit(self, eqn, token, *inputs):
         body = eqn.params["jaxpr"]
@@ -133,12 +166,58 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
         return self.on_host(_atomic_add, eqn, token, ref, value), []
 
 
+class Memory(typing.NamedTuple):
+    """A view of a buffer."""
+
+    key: jax.Array
+    transforms: tuple
+
+    def at(self, *index):
+        shape = _locate(*self)[1].shape
+        return Memory(self.key, (*self.transforms, NDIndexer.from_indices_shape(index, shape)))
+
+
+@dataclasses.dataclass
+class _Thread:
+    """The memory operations of one warpgroup, each checked for races."""
+
+    thread: object
+    source_info: object
+
+    def read(self, memory):
+        place, clock = _locate(*memory), _memory().incr_clock(self.thread).generic_clock
+        callbacks.get_races().check_read(self.thread, clock, *place, source_info=self.source_info)
+        return _read(place, self.thread)
+
+    def write(self, memory, value):
+        place, clock = _locate(*memory), _memory().incr_clock(self.thread).generic_clock
+        callbacks.get_races().check_write(self.thread, clock, *place, source_info=self.source_info)
+        _memory().store_buffer_content(*place, value, self.thread, increment_clock=False)
+
+    def add_atomically(self, memory, value):
+        return _add(_locate(*memory), value, self.thread)
+
+    def commit(self):
+        callbacks.commit_smem(token=None, mesh_location=None, thread=self.thread)
+
+    def start_matmul(self):
+        _wgmma_in_flight[self.thread].append((None, []))
+
+    def read_for_tensor_core(self, memory):
+        place = _locate(*memory)
+        _check_tensor_core_reads(self.thread, self.source_info, [place])
+        _wgmma_in_flight[self.thread][-1][1].append(place)
+        return _read(place, self.thread)
+
+
 def _memory():
     return callbacks._get_shared_memory()
 
 
 def _locate(key, transforms=()):
     key = shared_memory.HostAllocationKey.from_array(key)
+    # A reshape comes last, and only gives TMA longer rows of the same bytes.
+    transforms = tuple(view for view in transforms if not isinstance(view, ReshapeTransform))
     return key, _memory().access(key, jax.tree.map(int, transforms))
 
 
@@ -148,9 +227,10 @@ def _read(place, thread):
 
 def _add(place, value, thread):
     with _atomic:
-        old = _read(place, thread)
+        old = _read(place, thread).copy()
         total = np.asarray(old + value, old.dtype)
         _memory().store_buffer_content(*place, total, thread, increment_clock=False)
+        return old
 
 
 def _check_tensor_core_reads(thread, source_info, places):
@@ -221,9 +301,7 @@ def _copy_smem_to_gmem(*, token, thread, predicate, reduction_op, **copy):
         check = functools.partial(callbacks.get_races().check_read, thread, clock.async_smem_clock)
         check(*source, copy["source_info"])
         check(key, window, copy["source_info"])
-        shape = memory.buffer_shape_and_dtype(key).shape
-        if inside := callbacks._clip_store_to_shape(window, _read(source, thread), shape):
-            _add((key, inside[0]), inside[1], thread)
+        _add((key, window), _read(source, thread).reshape(window.shape), thread)
     # A skipped copy still commits a group, which `wait_smem_to_gmem` counts.
     memory.add_copy_smem_to_gmem_clocks(thread, clock, clock)
     return token

@@ -1,0 +1,50 @@
+"""Flash attention for Hopper GPUs, in Pallas Mosaic GPU."""
+
+import jax.numpy as jnp
+
+from rlx_jax.backends.contract import Strategy
+from rlx_jax.backends.hopper import backward_pass, forward_kernel, rules
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem, Result
+
+_LARGEST_HEAD = 256
+
+
+def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
+    geometry = problem.geometry
+    dims = (geometry.head_dim, geometry.value_dim)
+    if device.compute_capability != (9, 0):
+        return f"it needs a Hopper GPU, not {device.name}"
+    if geometry.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes bfloat16 and float16, not {geometry.dtype}"
+    if max(dims) > _LARGEST_HEAD or any(dim % 8 for dim in dims):
+        return f"it takes head sizes that are multiples of 8 up to {_LARGEST_HEAD}, not {dims}"
+    # These two sum over a row's keys, which adds up the rounding error of its 16-bit output.
+    if "alibi_slopes" in problem.gradients:
+        return "it does not differentiate alibi_slopes"
+    if operands.bias is not None and "bias" in problem.gradients:
+        if operands.bias.shape[3] < geometry.key_length:
+            return "it does not differentiate a bias that is the same for all keys"
+        if problem.reproducible_grad:
+            return "its gradient of the bias is not reproducible"
+    return None
+
+
+def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
+    tiles = (
+        rule(problem, operands, device) for rule in (rules.forward_tiles, rules.backward_tiles)
+    )
+    copies = ("mask, to int8",) if operands.mask is not None else ()
+    return Strategy("\n".join(map(str, tiles)), copies)
+
+
+def forward(problem: Problem, operands: Operands, device: Device) -> Result:
+    tiles = rules.forward_tiles(problem, operands, device)
+    return forward_kernel.forward(problem, operands, device, tiles)
+
+
+def backward(
+    problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
+) -> Operands:
+    tiles = rules.backward_tiles(problem, operands, device)
+    return backward_pass.backward(problem, operands, device, result, cotangent, tiles)

@@ -1,0 +1,117 @@
+"""Launches the backward kernel, with the passes before and after it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from rlx_jax.backends.hopper import persistent, row_terms, sums, tables
+from rlx_jax.backends.hopper.backward_kernel import Kernel
+from rlx_jax.backends.hopper.backward_memory import Passed, Shared
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.order import backward_order
+from rlx_jax.backends.hopper.tiles import BackwardTiles
+from rlx_jax.core import dropout
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem, Result
+
+
+def backward(
+    problem: Problem,
+    operands: Operands,
+    device: Device,
+    result: Result,
+    cotangent: Result,
+    tiles: BackwardTiles,
+) -> Operands:
+    geometry = problem.geometry
+    order = backward_order(problem, operands, tiles, device.cores)
+    passed = Passed(cotangent.output)
+    if tiles.resident:
+        passed = passed._replace(result=result, d_residual=cotangent.residual)
+    else:
+        terms = row_terms.prepare(problem, operands, result, cotangent, tiles.queries)
+        passed = passed._replace(row_terms=terms, query_sums=_query_sums(problem, tiles))
+    if order.chained:
+        counters = (geometry.batch, geometry.num_kv_heads, tiles.consumers, order.row_blocks)
+        passed = passed._replace(progress=jax.new_ref(jnp.zeros(counters, jnp.int32)))
+    if operands.bias is not None and "bias" in problem.gradients:
+        passed = passed._replace(bias_sums=_bias_sums(operands.bias, tiles))
+    writes_first = tiles.resident or geometry.packed
+    outputs = [
+        jax.ShapeDtypeStruct(array.shape, array.dtype) if index or writes_first else None
+        for index, array in enumerate(operands.qkv)
+    ]
+    schedules = tables.build(problem, operands, tiles.keys, tiles.queries, transposed=True)
+    d_qkv = persistent.launch(
+        "attention_backward",
+        partial(Kernel, problem, tiles, order),
+        (tables.readable(operands), schedules, passed),
+        outputs,
+        Shared.types(problem, tiles),
+        order,
+        tiles.consumers,
+        device.cores,
+    )
+    d_bias = d_scale = None
+    if passed.query_sums is not None:
+        d_query, d_scale = _query_gradient(problem, operands, passed.query_sums)
+        # XLA converts straight into the packed gradient.
+        d_qkv[0] = (
+            lax.dynamic_update_slice(d_qkv[0], d_query, (0,) * 4) if writes_first else d_query
+        )
+    if operands.bias is not None and passed.bias_sums is not None:
+        d_bias = _bias_gradient(problem, operands.bias, tiles, passed.bias_sums)
+    return Operands(tuple(d_qkv), bias=d_bias, scale=d_scale)
+
+
+def _query_sums(problem: Problem, tiles: BackwardTiles) -> Ref:
+    """`[B, H, blocks of 64 queries, shares of the features]` blocks."""
+    geometry = problem.geometry
+    blocks = pl.cdiv(geometry.query_length, tiles.queries) * tiles.queries // WARPGROUP_ROWS
+    leading = (
+        geometry.batch,
+        geometry.num_heads,
+        blocks,
+        tiles.consumers if tiles.splits_features else 1,
+    )
+    return sums.zeros(leading, tiles.query_share(geometry.head_dim))
+
+
+def _query_gradient(
+    problem: Problem, operands: Operands, summed: Ref
+) -> tuple[Array, Array | None]:
+    """The gradients of the query and of a traced scale."""
+    geometry = problem.geometry
+    blocks = sums.read(summed).swapaxes(3, 4)
+    unscaled = blocks.reshape(*blocks.shape[:2], blocks.shape[2] * WARPGROUP_ROWS, -1)
+    unscaled = unscaled[:, :, : geometry.query_length, : geometry.head_dim].swapaxes(1, 2)
+    unscaled *= dropout.gain(problem.dropout_rate)
+    d_scale = None
+    if "scale" in problem.gradients:
+        query = geometry.query.read(operands.qkv).astype(jnp.float32)
+        d_scale = jnp.where(unscaled == 0, 0, unscaled * query).sum((1, 2, 3))
+    scale = problem.scale if operands.scale is None else operands.scale[:, None, None, None]
+    d_query = (unscaled * scale).astype(geometry.dtype)
+    return d_query if geometry.layout == "BSHD" else d_query.swapaxes(1, 2), d_scale
+
+
+def _bias_sums(bias: Array, tiles: BackwardTiles) -> Ref:
+    """One block for each of the kernel's, or a single one along an axis that broadcasts."""
+    rows, heads, queries, keys = bias.shape
+    blocks = (pl.cdiv(keys, tiles.keys), pl.cdiv(queries, tiles.queries))
+    return sums.zeros((rows, heads, *blocks, tiles.consumers), tiles.score_columns)
+
+
+def _bias_gradient(problem: Problem, bias: Array, tiles: BackwardTiles, summed: Ref) -> Array:
+    # [rows, heads, key block, query block, consumer, key, query]
+    blocks = sums.read(summed)
+    blocks = blocks.transpose(0, 1, 3, *((4, 6, 2, 5) if tiles.shares_keys else (6, 2, 4, 5)))
+    gradient = blocks.reshape(*bias.shape[:2], blocks.shape[2] * tiles.queries, -1)
+    for axis in (2, 3):
+        if bias.shape[axis] == 1:
+            gradient = gradient.sum(axis, keepdims=True)
+    gradient = gradient[:, :, : bias.shape[2], : bias.shape[3]]
+    return (gradient * dropout.gain(problem.dropout_rate)).astype(bias.dtype)

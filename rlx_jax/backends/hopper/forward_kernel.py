@@ -1,0 +1,283 @@
+"""The forward kernel.
+
+A tile is 64 queries for each consumer warpgroup. The producer streams the tile's blocks of keys
+and values through two rings, last block first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from rlx_jax.backends.hopper import buffers, intrinsics, matmul, online, persistent, tables
+from rlx_jax.backends.hopper.buffers import Head, block_type
+from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.matmul import Matrix, Pending
+from rlx_jax.backends.hopper.order import forward_order
+from rlx_jax.backends.hopper.persistent import Queue, Tile
+from rlx_jax.backends.hopper.rings import Ring, Turns, load_cleared
+from rlx_jax.backends.hopper.scores import Scores
+from rlx_jax.backends.hopper.tiles import ForwardTiles
+from rlx_jax.core import dropout, softmax
+from rlx_jax.core.integers import Integer, divide
+from rlx_jax.core.mask import visible_band
+from rlx_jax.core.schedule import Blocks
+from rlx_jax.core.score import pending_unit
+from rlx_jax.core.softmax import RowStatistics, spread
+from rlx_jax.devices import Device
+from rlx_jax.layout import Placement
+from rlx_jax.problem import Operands, Problem, Result
+
+
+class Shared(NamedTuple):
+    """Shared memory."""
+
+    queries: Ref
+    keys: Ref
+    values: Ref
+    staging: Ref
+    queue: Queue
+    key_ring: Ring
+    value_ring: Ring
+    landed: Ref
+    turns: Ref | None
+
+    @classmethod
+    def types(cls, problem: Problem, tiles: ForwardTiles) -> Shared:
+        geometry, consumers, stages = problem.geometry, tiles.consumers, tiles.stages
+        block = partial(block_type, dtype=geometry.dtype)
+        keys = block((stages,), tiles.keys, geometry.head_dim)
+        values = block((stages,), tiles.keys, geometry.value_dim)
+        return cls(
+            queries=block((tiles.query_slots, consumers), WARPGROUP_ROWS, geometry.head_dim),
+            keys=keys,
+            values=values,
+            staging=block((consumers,), WARPGROUP_ROWS, tiles.staged_features),
+            queue=Queue.types(tiles.query_slots, consumers * buffers.copies(keys), consumers),
+            key_ring=Ring.types(stages, buffers.copies(keys), consumers),
+            value_ring=Ring.types(stages, buffers.copies(values), consumers),
+            landed=plgpu.Barrier(num_arrivals=buffers.copies(values)),
+            turns=Turns.types(consumers) if tiles.take_turns else None,
+        )
+
+
+def forward(problem: Problem, operands: Operands, device: Device, tiles: ForwardTiles) -> Result:
+    geometry = problem.geometry
+    batch, heads, length = geometry.batch, geometry.num_heads, geometry.query_length
+    floats = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    outputs = (
+        jax.ShapeDtypeStruct(geometry.output.stored_shape, geometry.dtype),
+        floats((batch, length, heads)) if problem.return_residual else None,
+        floats((batch, heads, 2, length)) if problem.return_statistics else None,
+    )
+    return persistent.launch(
+        "attention_forward",
+        partial(_Kernel, problem, tiles),
+        (tables.readable(operands), tables.build(problem, operands, tiles.queries, tiles.keys)),
+        Result._make(outputs),
+        Shared.types(problem, tiles),
+        forward_order(problem, operands, tiles, device.cores),
+        tiles.consumers,
+        device.cores,
+    )
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    problem: Problem
+    tiles: ForwardTiles
+    operands: Operands
+    tables: tables.Tables
+    outputs: Result
+    shared: Shared
+
+    def produce(self, source: persistent.Source) -> None:
+        shared = self.shared
+        copies = self.tiles.consumers * buffers.copies(shared.queries)
+        loaded = shared.queue.produce(
+            source, self._schedule, self._load_queries, copies, self._stream
+        )
+        shared.key_ring.drain(loaded)
+        shared.value_ring.drain(loaded)
+
+    def consume(self, consumer: Array) -> None:
+        turns = Turns(self.shared.turns, consumer)
+
+        def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+            head, row_block = self._share(tile, consumer)
+            band = visible_band(self.problem, self.operands, tile.batch)
+            place = (tile.batch, head, row_block * WARPGROUP_ROWS)
+            scores = Scores(self.problem, self.operands, *place, self.tiles.keys, band)
+            walk = _Walk(self.shared, turns, scores, tile.blocks, count, steps_before)
+            if tables.may_be_empty(self.problem, self.operands):
+                output, seen = lax.cond(walk.steps > 0, walk.run, walk.skip)
+            else:
+                output, seen = walk.run()
+            output = _finish(scores, output, seen, self.outputs)
+            target = Head(self.outputs.output, self.problem.geometry.output, tile.batch, head)
+            buffers.store(output, self.shared.staging.at[consumer], target, row_block)
+            return steps_before + walk.steps
+
+        turns.open()
+        self.shared.queue.consume(compute, jnp.int32(0))
+        turns.close()
+
+    def _share(self, tile: Tile, consumer: Integer) -> tuple[Integer, Integer]:
+        """A consumer's head and block of 64 queries."""
+        if self.tiles.across_heads:
+            return tile.head * self.tiles.consumers + consumer, tile.row_block
+        return tile.head, tile.row_block * self.tiles.consumers + consumer
+
+    def _head(self, placement: Placement, tile: Tile, head: Integer) -> Head:
+        return Head(self.operands.qkv[placement.array], placement, tile.batch, head)
+
+    def _schedule(self, batch: Array, head: Array, row_block: Array) -> Blocks:
+        band = visible_band(self.problem, self.operands, batch)
+        shape = (self.tiles.queries, self.tiles.keys)
+        return self.tables.schedule(self.problem, band, batch, head, row_block, *shape)
+
+    def _load_queries(self, tile: Tile, slot: Array) -> None:
+        produced = self.shared.queue.ring.produced.at[slot]
+        for consumer in range(self.tiles.consumers):
+            head, row_block = self._share(tile, consumer)
+            source = self._head(self.problem.geometry.query, tile, head)
+            buffers.load(self.shared.queries.at[slot, consumer], source, row_block, produced)
+
+    def _stream(self, tile: Tile, loaded: Array) -> Array:
+        geometry, shared = self.problem.geometry, self.shared
+        steps = tile.blocks.stop - tile.blocks.start
+        head = divide(self._share(tile, 0)[0], geometry.group)
+        length = visible_band(self.problem, self.operands, tile.batch).columns
+
+        def load_keys(step: Array) -> None:
+            stage = shared.key_ring.acquire(loaded + step)
+            source, produced = self._head(geometry.key, tile, head), shared.key_ring.produced
+            block = tile.blocks.stop - 1 - step
+            buffers.load(shared.keys.at[stage], source, block, produced.at[stage])
+
+        def load_values(step: Array) -> None:
+            stage = shared.value_ring.acquire(loaded + step)
+            loads = [(shared.values.at[stage], self._head(geometry.value, tile, head))]
+            produced = shared.value_ring.produced.at[stage]
+            load_cleared(loads, tile.blocks.stop - 1 - step, length, produced, shared.landed)
+
+        # Consumers free a block of keys a step before its values, so keys run one step ahead.
+        @pl.loop(0, steps + 1)
+        def _(step: Array) -> None:
+            pl.when(step < steps)(lambda: load_keys(step))
+            pl.when(step > 0)(lambda: load_values(step - 1))
+
+        return loaded + steps
+
+
+type _Carry = tuple[Array, RowStatistics, Array]
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """One consumer's walk over the key blocks of a tile."""
+
+    shared: Shared
+    turns: Turns
+    scores: Scores
+    blocks: Blocks
+    tiles_before: Array
+    steps_before: Array
+
+    @property
+    def steps(self) -> Array:
+        return self.blocks.stop - self.blocks.start
+
+    def run(self) -> tuple[Array, RowStatistics]:
+        """The unnormalised output, and the statistics of its rows."""
+        output, seen = self._nothing()
+        self.shared.key_ring.wait(self.steps_before)
+        self.turns.wait()
+        products = self._start_products(0)
+        self.turns.hand_on()
+        seen, weights, _ = self._softmax(0, products.wait(), seen)
+
+        carry = (output, seen, self._narrow(0, weights))
+        output, seen, weights = lax.fori_loop(jnp.int32(1), self.steps, self._step, carry)
+
+        self.shared.queue.ring.release(self.tiles_before)
+        output = self._start_output(self.steps - 1, weights, output).wait()
+        self.shared.value_ring.release(self.steps_before + self.steps - 1)
+        return output, seen
+
+    def skip(self) -> tuple[Array, RowStatistics]:
+        self.shared.queue.ring.release(self.tiles_before)
+        return self._nothing()
+
+    def _step(self, step: Array, carry: _Carry) -> _Carry:
+        """The softmax of this step runs under the matmul with the values of the step before."""
+        output, seen, weights = carry
+        self.turns.wait()
+        products = self._start_products(step)
+        pending = self._start_output(step - 1, weights, output)
+        self.turns.hand_on()
+        seen, weights, shrink = self._softmax(step, products.wait(later=1), seen)
+        output = pending.wait()
+        self.shared.value_ring.release(self.steps_before + step - 1)
+        return output * spread(shrink, output.shape), seen, self._narrow(step, weights)
+
+    def _start_products(self, step: Integer) -> Pending:
+        shared, dim = self.shared, self.scores.problem.geometry.head_dim
+        queries = shared.queries.at[shared.queue.ring.slot(self.tiles_before), self.turns.consumer]
+        keys = shared.keys.at[shared.key_ring.slot(self.steps_before + step)]
+        return matmul.start(Matrix(queries, dim), Matrix(keys, dim).T)
+
+    def _softmax(
+        self, step: Integer, products: Array, seen: RowStatistics
+    ) -> tuple[RowStatistics, Array, Array]:
+        block, count = self.blocks.stop - 1 - step, self.steps_before + step
+        self.shared.key_ring.release(count)
+        logits = self.scores.biased(self.scores.scaled(products), block)
+        logits = self.scores.masked(logits, block, self.blocks.is_full(block))
+        # Compilers move this arithmetic past the next matmul wait, unless a branch stands between.
+        result = lax.optimization_barrier(online.absorb(seen, logits))
+
+        @pl.when(step + 1 < self.steps)
+        def _() -> None:
+            self.shared.key_ring.wait(count + 1)
+
+        return result
+
+    def _narrow(self, step: Integer, weights: Array) -> Array:
+        kept = self.scores.kept(self.blocks.stop - 1 - step)
+        return dropout.drop(weights, kept).astype(self.scores.problem.geometry.dtype)
+
+    def _start_output(self, step: Array, weights: Array, output: Array) -> Pending:
+        stage = self.shared.value_ring.wait(self.steps_before + step)
+        return matmul.start(weights, Matrix(self.shared.values.at[stage], output.shape[1]), output)
+
+    def _nothing(self) -> tuple[Array, RowStatistics]:
+        output = jnp.zeros((WARPGROUP_ROWS, self.scores.problem.geometry.value_dim), jnp.float32)
+        return plgpu.layout_cast(output, TILE), online.empty()
+
+
+def _finish(scores: Scores, output: Array, seen: RowStatistics, outputs: Result) -> Array:
+    """Writes what is kept for each row, and returns the normalised output."""
+    problem, refs, batch, head = scores.problem, scores.refs, scores.batch, scores.head
+    seen = online.close(seen)
+    if refs.query_lengths is not None:
+        valid = scores.rows < scores.band.rows
+        seen = RowStatistics(*map(partial(jnp.where, valid), seen, RowStatistics.empty(seen.total)))
+    sink = None if refs.sinks is None else refs.sinks[batch, head]
+    factor, residual, log2_total = softmax.finish(seen, pending_unit(problem, refs), sink)
+    if outputs.residual is not None:
+        intrinsics.scatter(outputs.residual.at[batch, :, head], scores.rows, residual)
+    if outputs.statistics is not None:
+        for index, statistic in enumerate((seen.maximum, log2_total)):
+            intrinsics.scatter(outputs.statistics.at[batch, head, index], scores.rows, statistic)
+    output *= spread(factor * dropout.gain(problem.dropout_rate), output.shape)
+    if refs.query_lengths is not None:
+        output = jnp.where(spread(valid, output.shape), output, jnp.zeros_like(output))
+    return output

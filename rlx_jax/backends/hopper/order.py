@@ -1,0 +1,83 @@
+"""The order in which tiles run."""
+
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from rlx_jax.backends.hopper import tables
+from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles
+from rlx_jax.core.integers import Integer, maximum, select, split
+from rlx_jax.problem import Operands, Problem
+
+# With several heads under way, a chained tile starts well after the one that it waits for.
+_CHAINED_HEADS = 8
+
+
+class TileOrder(NamedTuple):
+    """Numbers the tiles: `section` heads at a time, and within a section by block of rows.
+
+    Where tiles differ in length, this puts the longest first. Small sections keep their data in L2.
+    """
+
+    batch: int
+    heads: int
+    row_blocks: int
+    section: int = 1
+    last_section: int = 0
+    descending: bool = False
+    uneven: bool = False  # Blocks claim tiles as they finish, instead of taking every nth.
+    run: int = 1  # This many tiles in a row go to one block.
+    chained: bool = False  # A tile waits for the tile with the rows before its own.
+
+    @property
+    def count(self) -> int:
+        return self.batch * self.heads * self.row_blocks
+
+    def balanced(self, last_tiles: int, section: int = 1) -> "TileOrder":
+        """For uneven tiles. The last section has `last_tiles` or more, to fill in the end."""
+        total = self.batch * self.heads
+        before_last = max(total - pl.cdiv(last_tiles, self.row_blocks), 0) // section * section
+        return self._replace(section=section, last_section=total - before_last, uneven=True)
+
+    def locate(self, index: Integer) -> tuple[Integer, Integer, Integer]:
+        """(batch, head, block of rows)."""
+        section, within = split(index, self.section * self.row_blocks)
+        row_block, head = split(within, self.section)
+        head += section * self.section
+        if self.last_section:
+            first_head = self.batch * self.heads - self.last_section
+            within_last = index - first_head * self.row_blocks
+            last_row_block, last_head = split(maximum(within_last, 0), self.last_section)
+            row_block = select(within_last >= 0, last_row_block, row_block)
+            head = select(within_last >= 0, first_head + last_head, head)
+        row_block = self.row_blocks - 1 - row_block if self.descending else row_block
+        return *split(head, self.heads), row_block
+
+
+def forward_order(
+    problem: Problem, operands: Operands, tiles: ForwardTiles, cores: int
+) -> TileOrder:
+    geometry = problem.geometry
+    heads = geometry.num_heads // (tiles.consumers if tiles.across_heads else 1)
+    order = TileOrder(geometry.batch, heads, pl.cdiv(geometry.query_length, tiles.queries))
+    if not _uneven(problem, operands):
+        return order
+    return order.balanced(2 * cores)._replace(descending=problem.window[1] is not None)
+
+
+def backward_order(
+    problem: Problem, operands: Operands, tiles: BackwardTiles, cores: int
+) -> TileOrder:
+    geometry = problem.geometry
+    order = TileOrder(
+        geometry.batch, geometry.num_kv_heads, pl.cdiv(geometry.key_length, tiles.keys)
+    )
+    if tiles.resident:
+        return order._replace(run=order.row_blocks, uneven=tables.depends_on_data(operands))
+    if problem.reproducible_grad:
+        return order.balanced(cores, _CHAINED_HEADS)._replace(chained=True)
+    return order.balanced(cores) if _uneven(problem, operands) else order
+
+
+def _uneven(problem: Problem, operands: Operands) -> bool:
+    return problem.window != (None, None) or tables.depends_on_data(operands)

@@ -1,0 +1,192 @@
+"""The frame of a persistent kernel: one block an SM, whose producer announces tile after tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from rlx_jax.backends.hopper import intrinsics
+from rlx_jax.backends.hopper.intrinsics import Ref
+from rlx_jax.backends.hopper.order import TileOrder
+from rlx_jax.backends.hopper.rings import Ring
+from rlx_jax.core.integers import split
+from rlx_jax.core.schedule import Blocks
+
+# Registers a thread for (each consumer, the producer), by the number of consumers. The
+# warpgroups share what the block is launched with, which ptxas rounds down to 8 a thread.
+REGISTERS = {1: (248, 248), 2: (240, 24), 3: (160, 32), 4: (112, 32)}
+_DONE = -1
+
+
+class Tile(NamedTuple):
+    """A block of rows of one head, and the blocks of columns that it visits."""
+
+    batch: Array
+    head: Array
+    row_block: Array
+    blocks: Blocks
+
+
+_TILE_TREE = jax.tree.structure(Tile(0, 0, 0, Blocks(0, 0, 0, 0)))  # type: ignore[arg-type]
+
+
+class Source(NamedTuple):
+    """Where a block gets its tiles: every nth run of them, or the next that `counter` hands out."""
+
+    order: TileOrder
+    counter: Ref | None
+
+    def first(self, mailbox: Ref) -> Array:
+        # A chained tile must never wait for one that belongs to a block that is yet to start.
+        run = (
+            intrinsics.claim(self.counter, mailbox)
+            if self.order.chained
+            else lax.axis_index("block")
+        )
+        return run * self.order.run
+
+    def after(self, index: Array, mailbox: Ref) -> Array:
+        order = self.order
+        run, within = split(index, order.run)
+
+        def next_run() -> Array:
+            claimed = run if self.counter is None else intrinsics.claim(self.counter, mailbox)
+            return (claimed + (0 if order.chained else lax.axis_size("block"))) * order.run
+
+        if order.run == 1:
+            return next_run()
+        return lax.cond(within == order.run - 1, next_run, lambda: index + 1)
+
+
+class Queue(NamedTuple):
+    """Announces each tile in the slot of `ring` that holds its rows."""
+
+    ring: Ring
+    tiles: Ref  # One row a slot, and one for the producer's own use.
+
+    @classmethod
+    def types(cls, slots: int, copies: int, consumers: int) -> Queue:
+        return cls(
+            Ring.types(slots, copies + 1, consumers),
+            plgpu.SMEM((slots + 1, _TILE_TREE.num_leaves), jnp.int32),
+        )
+
+    def produce(
+        self,
+        source: Source,
+        schedule: Callable[[Array, Array, Array], Blocks],
+        load_rows: Callable[[Tile, Array], None],
+        copies: int,
+        stream: Callable[[Tile, Array], Array],
+    ) -> Array:
+        """Announces each tile, loads its rows and streams its columns.
+
+        `load_rows(tile, slot)` arrives `copies` times at the slot. `stream(tile, loaded)` returns
+        the count of blocks loaded so far, and so does this.
+        """
+        mailbox = self.tiles.at[self.ring.slots, :1]
+
+        def arrive(slot: Array, times: int) -> None:
+            for _ in range(times):
+                plgpu.barrier_arrive(self.ring.produced.at[slot])
+
+        def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            index, count, loaded = carry
+            position = source.order.locate(index)
+            tile = Tile(*position, schedule(*position))
+            slot = self.ring.acquire(count)
+            for field, value in enumerate(jax.tree.leaves(tile)):
+                self.tiles[slot, field] = jnp.int32(value)
+            arrive(slot, 1)
+            empty = tile.blocks.start == tile.blocks.stop
+            lax.cond(empty, lambda: arrive(slot, copies), lambda: load_rows(tile, slot))
+            loaded = stream(tile, loaded)
+            return source.after(index, mailbox), count + 1, loaded
+
+        start = (source.first(mailbox), jnp.int32(0), jnp.int32(0))
+        _, count, loaded = lax.while_loop(lambda carry: carry[0] < source.order.count, step, start)
+        slot = self.ring.acquire(count)
+        self.tiles[slot, 0] = jnp.int32(_DONE)
+        arrive(slot, 1 + copies)
+        self.ring.drain(count + 1)
+        return loaded
+
+    def consume[T](self, compute: Callable[[Tile, Array, T], T], state: T) -> T:
+        """Calls `compute(tile, count, state)` for each tile. It releases the ring's slot."""
+
+        def announced(count: Array) -> Tile:
+            slot = self.ring.wait(count)
+            fields = range(_TILE_TREE.num_leaves)
+            return _TILE_TREE.unflatten(self.tiles[slot, field] for field in fields)
+
+        def step(carry: tuple[Tile, Array, T]) -> tuple[Tile, Array, T]:
+            tile, count, state = carry
+            state = compute(tile, count, state)
+            return announced(count + 1), count + 1, state
+
+        start = (announced(jnp.int32(0)), jnp.int32(0), state)
+        _, count, state = lax.while_loop(lambda carry: carry[0].batch != _DONE, step, start)
+        self.ring.release(count)
+        return state
+
+
+class Roles(Protocol):
+    def produce(self, source: Source) -> None: ...
+
+    def consume(self, consumer: Array) -> None: ...
+
+
+def launch(
+    name: str,
+    bind: Callable[..., Roles],
+    inputs: tuple[Any, ...],
+    outputs: Any,
+    scratch: Any,
+    order: TileOrder,
+    consumers: int,
+    cores: int,
+) -> Any:
+    """Runs the roles of `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those."""
+    consumer_registers, producer_registers = REGISTERS[consumers]
+
+    def kernel(inputs: Any, counter: Ref | None, outputs: Any, scratch: Any) -> None:
+        roles, warpgroup = bind(*inputs, outputs, scratch), lax.axis_index("warpgroup")
+
+        def producer() -> None:
+            if consumers > 1:
+                plgpu.set_max_registers(producer_registers, action="decrease")
+            roles.produce(Source(order, counter))
+
+        def consumer() -> None:
+            if consumers > 1:
+                plgpu.set_max_registers(consumer_registers, action="increase")
+            roles.consume(warpgroup)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        lax.cond(warpgroup == consumers, producer, consumer)
+
+    runs = order.count // order.run
+    claims = order.chained or (order.uneven and runs > cores)
+    counter = jax.new_ref(jnp.zeros(1, jnp.int32)) if claims else None
+    (results,) = plgpu.kernel(
+        kernel,
+        out_type=(outputs,),
+        scratch_types=(scratch,),
+        grid=(min(cores, runs),),
+        grid_names=("block",),
+        num_threads=consumers + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )(inputs, counter)
+    return results
