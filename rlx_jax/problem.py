@@ -46,12 +46,13 @@ class Operands(NamedTuple):
     """The arrays of a call, or their gradients. Each has the batch as its first axis.
 
     Only `bias` and `mask` broadcast. `scale`, `sinks` and `alibi_slopes` have the accumulator's
-    dtype, and lengths may lie outside the arrays.
+    dtype, and lengths may lie outside the arrays. The one exception to the batch axis is K and V
+    beside a `page_table`.
     """
 
     qkv: tuple[Array, ...]  # Rank 4: Q, K and V, or one packed array. See `Geometry`.
-    bias: Float[Array, "rows #heads #queries #keys"] | None = None
-    mask: Bool[Array, "rows #heads #queries #keys"] | None = None
+    bias: Float[Array, " rows #heads #queries #keys"] | None = None
+    mask: Bool[Array, " rows #heads #queries #keys"] | None = None
     scale: Float[Array, " batch"] | None = None
     query_lengths: Int32[Array, " batch"] | None = None
     key_lengths: Int32[Array, " batch"] | None = None
@@ -61,6 +62,11 @@ class Operands(NamedTuple):
     sinks: Float[Array, "batch heads"] | None = None
     alibi_slopes: Float[Array, "batch heads"] | None = None
     dropout_seeds: UInt32[Array, "batch heads 2"] | None = None
+    # Stands in for a query's index wherever that gives its position: in the window and in ALiBi.
+    query_positions: Int32[Array, "batch queries"] | None = None
+    # Makes K and V pools `[pages, page_size, kv_heads, dim]` that all batch rows share; see
+    # `core.pages`. Comes with `key_lengths`, and reaches only a backend's forward pass.
+    page_table: Int32[Array, "batch pages"] | None = None
 
 
 class Result(NamedTuple):

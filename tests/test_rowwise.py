@@ -50,11 +50,11 @@ def cotangent_for(problem):
     return Result(output, residual.astype(problem.accumulator_dtype))
 
 
-def by_rows(problem, operands, cotangent, device=CPU, **keywords):
+def by_rows(problem, operands, cotangent, device=CPU):
     names = frozenset(differentiable(operands))
     problem = replace(problem, return_statistics=True, gradients=names)
-    result = rowwise.forward(problem, operands, device, **keywords)
-    gradients = rowwise.backward(problem, operands, device, result, cotangent, **keywords)
+    result = rowwise.forward(problem, operands, device)
+    gradients = rowwise.backward(problem, operands, device, result, cotangent)
     return result._replace(statistics=None), differentiable(gradients)
 
 
@@ -174,10 +174,27 @@ def test_nan_past_the_lengths_changes_nothing(small_tiles):
     chex.assert_trees_all_equal(actual, run(operands, cotangent))
 
 
-@pytest.mark.parametrize(
-    ("mode", "device", "keys"), [("forward", CPU, 4), ("reverse", CPU, 4), ("forward", H100, KEYS)]
-)
-def test_both_passes_differentiate_at_ties_and_in_empty_rows(monkeypatch, mode, device, keys):
+def test_query_positions_in_any_order_match_the_reference(small_tiles):
+    problem, operands = describe(local_window_size=(3, 1), alibi_slopes=np.linspace(0, 1, HEADS))
+    positions = np.random.default_rng(0).integers(-3, 3, (BATCH, QUERIES)) + np.arange(QUERIES)
+    positions[1] = positions[1, ::-1] + 8
+    assert_matches_reference(problem, operands._replace(query_positions=jnp.int32(positions)))
+
+
+def test_pages_are_read_in_blocks_that_straddle_them(small_tiles):
+    problem, operands = describe(key_value_seq_lengths=np.array([19, 7, 0]))
+    table = np.random.default_rng(0).integers(9, size=(BATCH, 7), dtype=np.int32)
+    pools = normal(9, 3, KV_HEADS, 5), normal(9, 3, KV_HEADS, 7)
+    rows = (pool[table].reshape(BATCH, 21, KV_HEADS, -1)[:, :KEYS] for pool in pools)
+    paged = operands._replace(qkv=(operands.qkv[0], *pools), page_table=table)
+    actual = jax.jit(lambda paged: rowwise.forward(problem, paged, CPU))(paged)
+    dense = operands._replace(qkv=(operands.qkv[0], *rows))
+    expected = jax.jit(reference.forward, static_argnums=0)(problem, dense)
+    chex.assert_trees_all_close(actual, expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("device", "keys"), [(CPU, 4), (H100, KEYS)])
+def test_both_passes_differentiate_at_ties_and_in_empty_rows(monkeypatch, device, keys):
     monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 2, 5, keys))
     sinks = np.array([-np.inf, -1, 0, 1, 2, 200])
     bias = np.zeros(KEYS, np.float32)
@@ -193,12 +210,9 @@ def test_both_passes_differentiate_at_ties_and_in_empty_rows(monkeypatch, mode, 
         def run(inputs):
             return passes(problem, operands._replace(**inputs), cotangent, **keywords)
 
-        if mode == "forward":
-            return jax.jvp(run, (inputs,), (like(inputs),))[1]
-        outputs, pull_back = jax.vjp(run, inputs)
-        return pull_back(like(outputs))
+        return jax.jvp(run, (inputs,), (like(inputs),))[1]
 
-    actual = jax.jit(lambda: derivative(by_rows, device=device, static_loops=mode == "reverse"))()
+    actual = jax.jit(lambda: derivative(by_rows, device=device))()
     expected = jax.jit(lambda: derivative(by_reference))()
     chex.assert_tree_all_finite(actual)
     chex.assert_trees_all_close(actual, expected, atol=1e-4, rtol=1e-4)

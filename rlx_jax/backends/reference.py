@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.core import dropout, score
-from rlx_jax.core.mask import Band, query_offset, visible_band
+from rlx_jax.core import dropout, pages, score
+from rlx_jax.core.mask import Interval, query_offset, visible_band
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -14,6 +14,7 @@ _EACH_BATCH_ROW = (slice(None), None, None, None)
 def forward(problem: Problem, operands: Operands) -> Result:
     """Builds all `[B,H,Sq,Sk]` scores, in float32 or wider at the highest precision."""
     geometry, dtype = problem.geometry, problem.accumulator_dtype
+    operands = pages.gathered(problem, operands)
     band = visible_band(problem, operands, _EACH_BATCH_ROW)
     queries = jnp.arange(geometry.query_length, dtype=jnp.int32).reshape(1, 1, -1, 1)
     keys = jnp.arange(geometry.key_length, dtype=jnp.int32).reshape(1, 1, 1, -1)
@@ -28,8 +29,10 @@ def forward(problem: Problem, operands: Operands) -> Result:
     value = heads_first(geometry.value.read(operands.qkv), valid_keys)
 
     products = jnp.einsum("bhqd,bhkd->bhqk", query, key, precision=lax.Precision.HIGHEST)
-    logits = _logits(problem, operands, products, queries, keys)
-    logits = logits.masked(_visible(problem, operands, band, queries, keys))
+    placed = operands.query_positions
+    positions = queries if placed is None else placed[:, None, :, None]
+    logits = _logits(problem, operands, products, positions, keys)
+    logits = logits.masked(_visible(problem, operands, band.bounds(queries, positions), keys))
     weights, residual = _softmax(logits.resolved(), operands.sinks)
     if (seeds := operands.dropout_seeds) is not None:
         query_hash = dropout.position_hash(seeds[:, :, 0, None, None], queries)
@@ -44,23 +47,20 @@ def forward(problem: Problem, operands: Operands) -> Result:
 
 
 def _logits(
-    problem: Problem, operands: Operands, products: Array, queries: Array, keys: Array
+    problem: Problem, operands: Operands, products: Array, positions: Array, keys: Array
 ) -> score.Logits:
     scale = problem.scale if operands.scale is None else operands.scale[_EACH_BATCH_ROW]
     assert scale is not None
     alibi = None
     if operands.alibi_slopes is not None:
-        positions = queries + query_offset(problem, operands, _EACH_BATCH_ROW)
+        positions = positions + query_offset(problem, operands, _EACH_BATCH_ROW)
         alibi = score.alibi(operands.alibi_slopes[:, :, None, None], positions, keys)
     bias = _per_batch_row(operands.bias, problem.bias_rows)
     return score.biased(score.scaled(products, scale, problem.softcap), bias, alibi)
 
 
-def _visible(
-    problem: Problem, operands: Operands, band: Band, queries: Array, keys: Array
-) -> Array:
-    start, stop = band.bounds(queries)
-    visible = (start <= keys) & (keys < stop)
+def _visible(problem: Problem, operands: Operands, bounds: Interval, keys: Array) -> Array:
+    visible = (bounds.start <= keys) & (keys < bounds.stop)
     if (mask := _per_batch_row(operands.mask, problem.mask_rows)) is not None:
         visible &= mask
     if operands.query_segments is not None and operands.key_segments is not None:

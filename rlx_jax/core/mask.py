@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from rlx_jax.core.integers import Integer, clamp, maximum, minimum, select
 from rlx_jax.problem import Operands, Problem
 
@@ -37,9 +39,9 @@ class Band(NamedTuple):
         stop = self.columns if self.high is None else clamp(row + self.high + 1, 0, self.columns)
         return Interval(start, stop)
 
-    def bounds(self, row: Integer) -> Interval:
-        """The columns that `row` sees."""
-        start, stop = self.diagonals(row)
+    def bounds(self, row: Integer, position: Integer | None = None) -> Interval:
+        """The columns that `row` sees, if need be from a `position` other than its index."""
+        start, stop = self.diagonals(row if position is None else position)
         return Interval(start, select(row < self.rows, stop, 0))
 
 
@@ -49,7 +51,10 @@ def query_offset(problem: Problem, operands: Operands, batch: Any) -> Integer:
 
 
 def visible_band(problem: Problem, operands: Operands, batch: Any) -> Band:
-    """Causality, the window and the lengths of a batch row, with queries as rows."""
+    """Causality, the window and the lengths of a batch row, with queries as rows.
+
+    With `query_positions`, the diagonals hold for those and not for the rows' indices.
+    """
 
     def length(lengths: Any, stored: int) -> Integer:
         return stored if lengths is None else clamp(lengths[batch], 0, stored)
@@ -62,3 +67,11 @@ def visible_band(problem: Problem, operands: Operands, batch: Any) -> Band:
         low=None if left is None else offset - left,
         high=None if right is None else offset + right,
     )
+
+
+def query_bounds(problem: Problem, operands: Operands) -> Interval:
+    """The keys that the band leaves each query, as two arrays `[batch, queries]`."""
+    shape = problem.geometry.batch, problem.geometry.query_length
+    band = visible_band(problem, operands, (slice(None), None))
+    bounds = band.bounds(jnp.arange(shape[1], dtype=jnp.int32)[None], operands.query_positions)
+    return Interval(*(jnp.broadcast_to(jnp.int32(end), shape) for end in bounds))

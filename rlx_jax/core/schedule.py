@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Int32
 
 from rlx_jax.core.integers import Integer, clamp, divide, divide_up, maximum, minimum, select
-from rlx_jax.core.mask import Band
+from rlx_jax.core.mask import Band, Interval
 
 
 class Blocks(NamedTuple):
@@ -87,6 +87,23 @@ def segment_blocks(
     some = (rows.min(-1) <= columns.max(-1)) & (columns.min(-1) <= rows.max(-1))
     every = (rows.min(-1) == columns.max(-1)) & (columns.min(-1) == rows.max(-1))
     return summarised_blocks(some, every)
+
+
+def bounds_blocks(
+    bounds: Interval, keys: int, block_rows: int, block_columns: int, transposed: bool = False
+) -> Blocks:
+    """Schedules `[batch, row_blocks]` from `query_bounds`, which need not rise with the query.
+
+    It takes the place of `band_blocks` under `query_positions`. With `transposed`, rows are keys.
+    """
+    block_queries, block_keys = (block_rows, block_columns)[:: -1 if transposed else 1]
+    start, stop = (_blocked(end, 1, block_queries)[:, :, None] for end in bounds)
+    first = jnp.arange(0, keys, block_keys, dtype=jnp.int32)[None, None]
+    lowest = jnp.where(start < stop, start, keys).min(-1)
+    highest = jnp.where(start < stop, stop, 0).max(-1)
+    some = (lowest < jnp.minimum(first + block_keys, keys)) & (first < highest)
+    every = (start.max(-1) <= first) & (first + block_keys <= stop.min(-1))
+    return summarised_blocks(*(x.swapaxes(1, 2) if transposed else x for x in (some, every)))
 
 
 def mask_blocks(

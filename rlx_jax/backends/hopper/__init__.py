@@ -1,9 +1,11 @@
 """Flash attention for Hopper GPUs, in Pallas Mosaic GPU."""
 
 import jax.numpy as jnp
+from jax import lax
 
 from rlx_jax.backends.contract import Strategy
 from rlx_jax.backends.hopper import backward_pass, forward_kernel, rules
+from rlx_jax.core import pages
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -15,10 +17,12 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
     dims = (geometry.head_dim, geometry.value_dim)
     if device.compute_capability != (9, 0):
         return f"it needs a Hopper GPU, not {device.name}"
-    if geometry.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it takes bfloat16 and float16, not {geometry.dtype}"
-    if max(dims) > _LARGEST_HEAD or any(dim % 8 for dim in dims):
-        return f"it takes head sizes that are multiples of 8 up to {_LARGEST_HEAD}, not {dims}"
+    if geometry.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"it takes bfloat16, float16 and float32, not {geometry.dtype}"
+    if geometry.dtype == jnp.float32 and problem.precision == lax.Precision.HIGHEST:
+        return "it multiplies float32 with 16 bits of precision, and 'highest' asks for all 24"
+    if max(dims) > _LARGEST_HEAD:
+        return f"it takes head sizes up to {_LARGEST_HEAD}, not {max(dims)}"
     # These two sum over a row's keys, which adds up the rounding error of its 16-bit output.
     if "alibi_slopes" in problem.gradients:
         return "it does not differentiate alibi_slopes"
@@ -39,6 +43,7 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
 
 
 def forward(problem: Problem, operands: Operands, device: Device) -> Result:
+    operands = pages.gathered(problem, operands)
     tiles = rules.forward_tiles(problem, operands, device)
     return forward_kernel.forward(problem, operands, device, tiles)
 

@@ -33,16 +33,10 @@ class _Rows(NamedTuple):
 
 
 def backward(
-    problem: Problem,
-    operands: Operands,
-    device: Device,
-    result: Result,
-    cotangent: Result,
-    *,
-    static_loops: bool = False,
+    problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
-    """Differentiable in forward mode, and with `static_loops` in reverse mode too."""
-    walk = Walk(problem, operands, device, static_loops)
+    """Differentiable in forward mode."""
+    walk = Walk(problem, operands, device)
 
     def step(strip: Strip, sums: Operands) -> Operands:
         rows = _load_rows(strip, result, cotangent)

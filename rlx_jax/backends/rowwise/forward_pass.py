@@ -14,12 +14,10 @@ from rlx_jax.problem import Operands, Problem, Result
 type _Partial = tuple[softmax.RowStatistics, Array]
 
 
-def forward(
-    problem: Problem, operands: Operands, device: Device, *, static_loops: bool = False
-) -> Result:
-    """Differentiable in forward mode, and with `static_loops` in reverse mode too."""
+def forward(problem: Problem, operands: Operands, device: Device) -> Result:
+    """Differentiable in forward mode."""
     geometry, dtype = problem.geometry, problem.accumulator_dtype
-    walk = Walk(problem, operands, device, static_loops)
+    walk = Walk(problem, operands, device)
 
     def step(strip: Strip, result: Result) -> Result:
         output, residual, statistics = _attend(walk, strip)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rlx_jax.core import pages
 from rlx_jax.core.integers import Integer, minimum
 from rlx_jax.layout import Layout, Placement
 from rlx_jax.layout.geometry import in_order
@@ -96,6 +97,15 @@ class HeadBlock(NamedTuple):
 
     def read(self, array: Array) -> Array:
         return self._reorder(take(array, self._spans))
+
+    def read_pages(self, pool: Array, page_table: Array) -> Array:
+        """Gathers key by key, so that a block need not start or end with a page."""
+        keys = self.positions.indices(1, 2)
+        page, slot = pages.locate(take(page_table, [self.batch]), keys, pool.shape[1])
+        corners = jnp.stack([page, slot, jnp.full_like(page, self.heads.start)], axis=-1)
+        axes = lax.GatherDimensionNumbers((2, 3), (0, 1), (0, 1, 2))
+        sizes = (1, 1, self.heads.size, pool.shape[3])
+        return self._reorder(lax.gather(pool, corners, axes, sizes, mode="clip"))
 
     def write(self, array: Array, block: Array) -> Array:
         return put(array, self._spans, self._reorder(block))

@@ -82,6 +82,13 @@ class Strip:
             return None
         return self.queries.indices(2, 4) < self.band.rows
 
+    @property
+    def positions(self) -> Array:
+        """Of the queries, before the query offset."""
+        if self.operands.query_positions is None:
+            return self.queries.indices(2, 4)
+        return take(self.operands.query_positions, (self.batch, self.queries))[:, None, :, None]
+
     def per_head(self, array: Array) -> Array:
         """This strip's part of a `[batch, heads]` array."""
         return take(array, self.spans[:2])[:, :, None, None]
@@ -92,8 +99,9 @@ class Strip:
     def keys_of(self, placement: Placement, keys: Span) -> HeadBlock:
         return HeadBlock(placement, self.batch, self.kv_heads, keys)
 
-    def load(self, block: HeadBlock, array: Array) -> Array:
-        values = block.read(array).astype(self._matmul_dtype)
+    def load(self, block: HeadBlock, array: Array, page_table: Array | None = None) -> Array:
+        values = block.read(array) if page_table is None else block.read_pages(array, page_table)
+        values = values.astype(self._matmul_dtype)
         if self.device.platform != "cpu":
             return values
         # XLA's CPU compiler vectorises a strided copy only if it does some arithmetic.
@@ -119,7 +127,7 @@ class Strip:
         return Tile(key, value, products, capped, logits, self._keep(keys))
 
     def alibi(self, slopes: Array, keys: Span) -> Array:
-        positions = self.queries.indices(2, 4) + query_offset(self.problem, self.local, ...)
+        positions = self.positions + query_offset(self.problem, self.local, ...)
         return score.alibi(slopes, positions, keys.indices(3, 4))
 
     def pair(self, per_query: Array, per_key: Array) -> Array:
@@ -163,7 +171,8 @@ class Strip:
         return dtype if dtype.itemsize > 1 else np.dtype(jnp.bfloat16)
 
     def _load_keys(self, placement: Placement, keys: Span) -> Array:
-        block = self.load(self.keys_of(placement, keys), self.operands.qkv[placement.array])
+        array = self.operands.qkv[placement.array]
+        block = self.load(self.keys_of(placement, keys), array, self.operands.page_table)
         if self.operands.key_lengths is None:
             return block
         return zero_unless(keys.indices(2, 4) < self.band.columns, block)
@@ -171,7 +180,7 @@ class Strip:
     def _visible(self, keys: Span) -> Array | None:
         operands, band = self.operands, self.band
         columns = keys.indices(3, 4)
-        start, stop = band.diagonals(self.queries.indices(2, 4))
+        start, stop = band.diagonals(self.positions)
         conditions = [self.within_length, keys.owned(3, 4)]
         if band.low is not None:
             conditions.append(start <= columns)

@@ -74,7 +74,8 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     queries, keys = geometry.query_length, geometry.key_length
     all_heads = geometry.batch * geometry.num_heads
     fewest_per_head = limits.fewest_scores // all_heads
-    if banded and operands.query_offset is None and max(queries, keys) <= limits.unrolled_length:
+    static = operands.query_offset is None and operands.query_positions is None
+    if banded and static and max(queries, keys) <= limits.unrolled_length:
         # Four blocks skip three eighths of a causal square. More would mostly add compile time.
         return max(queries // 4, fewest_per_head // keys, 64), keys, True
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths

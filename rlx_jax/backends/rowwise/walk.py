@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import reduce
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,27 +11,26 @@ from rlx_jax.backends.rowwise.spans import Span, take
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.tiling import choose_tiles
 from rlx_jax.core.integers import Integer, divide_up, split
-from rlx_jax.core.mask import Interval, visible_band
-from rlx_jax.core.schedule import band_blocks, mask_blocks, segment_blocks
+from rlx_jax.core.mask import Interval, query_bounds, visible_band
+from rlx_jax.core.schedule import band_blocks, bounds_blocks, mask_blocks, segment_blocks
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
 
 class Walk:
-    """With `static_loops` every loop has a fixed length, so that reverse mode can run over it."""
-
-    def __init__(
-        self, problem: Problem, operands: Operands, device: Device, static_loops: bool
-    ) -> None:
+    def __init__(self, problem: Problem, operands: Operands, device: Device) -> None:
         self._call = problem, operands, device
-        self._problem, self._static_loops = problem, static_loops
+        self._problem = problem
         self._tiles = tiles = choose_tiles(problem, operands, device)
         key_length = problem.geometry.key_length
         self.query_blocks = divide_up(problem.geometry.query_length, tiles.queries)
         self._key_blocks = divide_up(key_length, tiles.keys)
-        self._by_segments = self._by_mask = None
+        self._by_bounds = self._by_segments = self._by_mask = None
         if self._key_blocks == 1:
             return
+        if operands.query_positions is not None:
+            bounds = query_bounds(problem, operands)
+            self._by_bounds = bounds_blocks(bounds, key_length, tiles.queries, tiles.keys)
         if operands.query_segments is not None and operands.key_segments is not None:
             ids = operands.query_segments, operands.key_segments
             self._by_segments = segment_blocks(*ids, tiles.queries, tiles.keys)
@@ -55,7 +53,7 @@ class Walk:
                 carry = step(Strip(*self._call, batch, kv_heads, queries), carry)
             return carry
 
-        return self._loop(Interval(0, count * looped), count * looped, visit, carry)
+        return _loop(Interval(0, count * looped), visit, carry)
 
     def over_keys[T](self, strip: Strip, step: Callable[[Span, T], T], carry: T) -> T:
         if (keys := self.only_keys(strip)) is not None:
@@ -65,7 +63,7 @@ class Walk:
             keys = Span.block(block, self._tiles.keys, self._problem.geometry.key_length)
             return step(keys, carry)
 
-        return self._loop(self._visible_blocks(strip), self._key_blocks, visit, carry)
+        return _loop(self._visible_blocks(strip), visit, carry)
 
     def only_keys(self, strip: Strip) -> Span | None:
         """The keys of a strip that needs just one tile."""
@@ -83,10 +81,12 @@ class Walk:
         tiles, band = self._tiles, strip.band
         query_block = divide_up(strip.queries.start, tiles.queries)
         schedules = []
-        if not all(isinstance(side, int) for side in band[:2]) or band[2:] != (None, None):
+        whole = all(isinstance(side, int) for side in band[:2]) and band[2:] == (None, None)
+        if not whole and self._by_bounds is None:
             by_band = band_blocks(band, query_block, tiles.queries, tiles.keys)
             schedules.append(Interval(by_band.start, by_band.stop))
         for blocks, heads, rows in (
+            (self._by_bounds, (), None),
             (self._by_segments, (), None),
             (self._by_mask, (strip.heads,), self._problem.mask_rows),
         ):
@@ -102,23 +102,11 @@ class Walk:
             return intervals
         return Interval(jnp.where(start < stop, start, self._key_blocks).min(), jnp.max(stop))
 
-    def _loop[T](
-        self, interval: Interval, count: int, visit: Callable[[Integer, T], T], carry: T
-    ) -> T:
-        """Visits `interval`, which lies within `range(count)`."""
-        start, stop = interval
-        if isinstance(start, int) and isinstance(stop, int):
-            if stop - start <= 1:
-                return visit(start, carry) if start < stop else carry
-            step = visit
-        elif self._static_loops:
-            start, stop = 0, count
 
-            def step(index: Integer, carry: T, /) -> T:
-                inside = (interval.start <= index) & (index < interval.stop)
-                return lax.cond(inside, visit, lambda _, carry: carry, index, carry)
-        else:
-            return lax.fori_loop(jnp.int32(start), jnp.int32(stop), visit, carry)
-        # Reverse mode then recomputes each tile instead of keeping them all.
-        body = jax.checkpoint(step, prevent_cse=False) if self._static_loops else step
-        return lax.fori_loop(np.int32(start), np.int32(stop), body, carry)
+def _loop[T](interval: Interval, visit: Callable[[Integer, T], T], carry: T) -> T:
+    start, stop = interval
+    if not (isinstance(start, int) and isinstance(stop, int)):
+        return lax.fori_loop(jnp.int32(start), jnp.int32(stop), visit, carry)
+    if stop - start <= 1:
+        return visit(start, carry) if start < stop else carry
+    return lax.fori_loop(np.int32(start), np.int32(stop), visit, carry)
