@@ -28,7 +28,7 @@ from jax._src.state.types import AbstractRef, ReshapeTransform
 from jax.experimental import io_callback
 
 from rlx_jax import devices
-from tests.support.intrinsics import MODELS
+from tests.support import intrinsics
 
 AVAILABLE = jax.__version_info__ >= (0, 12)
 DEADLOCK_SECONDS = 30
@@ -120,7 +120,8 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
         @callbacks.fail_on_exception
         def call(token, thread, arguments):
             arguments = [x if isinstance(x, Memory) else np.asarray(x) for x in arguments]
-            model = MODELS[function.__name__]
+            model = getattr(intrinsics, function.__name__)
+            arguments = eqn.params["pytree_args"].unflatten(arguments)
             result = model(_Thread(thread, eqn.source_info), closure, *arguments)
             return token, [np.asarray(result, kind.dtype) for kind in types]
 
@@ -172,9 +173,12 @@ class Memory(typing.NamedTuple):
     key: jax.Array
     transforms: tuple
 
+    @property
+    def shape(self):
+        return _locate(*self)[1].shape
+
     def at(self, *index):
-        shape = _locate(*self)[1].shape
-        return Memory(self.key, (*self.transforms, NDIndexer.from_indices_shape(index, shape)))
+        return Memory(self.key, (*self.transforms, NDIndexer.from_indices_shape(index, self.shape)))
 
 
 @dataclasses.dataclass

@@ -6,23 +6,42 @@ that the inline function closes over, and a reference arrives as a `Memory`.
 
 import numpy as np
 
+from rlx_jax.backends.hopper.matmul import PLANE_PAIRS, Matrix
 
-def multiply(thread, closure, right, left, addend=0):
-    def matrix(memory, description):
-        pieces = thread.read_for_tensor_core(memory)
-        block = np.concatenate(list(pieces), axis=1).astype(np.float64)
-        # The instruction contracts 16 features at a time, padding included.
-        features = depth if contracts_features[id(description)] else description.features
-        return block[:, :features].T if description.transposed else block[:, :features]
+
+def multiply(thread, closure, right, lefts, addends):
+    def planes(memory, description, contracts_features):
+        block = np.concatenate(list(thread.read_for_tensor_core(memory).swapaxes(0, 1)), axis=2)
+        # The instruction takes 16 contracted and 8 other features at a time, padding included.
+        step = 16 if contracts_features else 8
+        block = block[..., : -(-description.features // step) * step].astype(np.float64)
+        return block.mT if description.transposed else block
 
     a, b = closure["left"], closure["right"]
-    depth = -(-b.shape[0] // 16) * 16
-    contracts_features = {id(a): not getattr(a, "transposed", True), id(b): b.transposed}
     thread.start_matmul()
-    left = matrix(left, a) if hasattr(a, "features") else np.asarray(left, np.float64)
+    left = planes(lefts[0], a, not a.transposed) if isinstance(a, Matrix) else np.float64(lefts)
+    right = planes(right, b, b.transposed)
+    # In float64, so that transposed scores round alike, as they do on the tensor cores.
     with np.errstate(all="ignore"):
-        # In float64, so that transposed scores round alike, as they do on the tensor cores.
-        return addend + left @ matrix(right, b)
+        return sum(addends) + sum(left[i] @ right[j] for i, j in PLANE_PAIRS[len(right)])
+
+
+def load_window(thread, closure, source, row, column, rows):
+    height, width = closure["shape"]
+    inside = thread.read(source)[:rows][row : row + height, column : column + width]
+    return np.pad(inside, ((0, height - inside.shape[0]), (0, width - inside.shape[1])))
+
+
+def store_window(thread, closure, target, row, column, values):
+    height, width = target.shape
+    values = values[: max(height - row, 0), : max(width - column, 0)]
+    if values.size:
+        rows, columns = (slice(int(i), int(i) + n) for i, n in zip((row, column), values.shape, strict=True))
+        thread.write(target.at(rows, columns), values)
+
+
+def load_transposed(thread, closure, block, *indices):
+    return np.concatenate(list(thread.read(block)), axis=1).T
 
 
 def load(thread, closure, source, *indices):
@@ -60,8 +79,3 @@ def vote(thread, closure, flags):
 
 def fence(thread, closure):
     thread.commit()
-
-
-MODELS = {
-    m.__name__: m for m in (multiply, load, store, increment, clear, spin, publish, vote, fence)
-}

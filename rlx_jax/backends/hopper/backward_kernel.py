@@ -15,15 +15,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, persistent, tables
+from rlx_jax.backends.hopper import bias, persistent, tables, transfers
 from rlx_jax.backends.hopper.backward_memory import Passed, Shared
 from rlx_jax.backends.hopper.backward_walk import Walk, position
-from rlx_jax.backends.hopper.buffers import Head
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.query_sums import InOrder, Resident, Unordered
-from rlx_jax.backends.hopper.rings import load_cleared
 from rlx_jax.backends.hopper.tiles import BackwardTiles
+from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core.integers import split
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.schedule import Blocks
@@ -42,9 +41,13 @@ class Kernel:
     outputs: list[Any]
     shared: Shared
 
+    @property
+    def mover(self) -> transfers.Mover:
+        return transfers.for_geometry(self.problem.geometry)
+
     def produce(self, source: persistent.Source) -> None:
         shared = self.shared
-        copies = buffers.copies(shared.keys, shared.values)
+        copies = self.mover.arrivals(shared.keys, shared.values)
         loaded = shared.queue.produce(source, self._schedule, self._load_keys, copies, self._stream)
         shared.query_ring.drain(loaded)
 
@@ -81,42 +84,44 @@ class Kernel:
     def _load_keys(self, tile: Tile, slot: Array) -> None:
         geometry, shared = self.problem.geometry, self.shared
         loads = [
-            (shared.keys.at[slot], self._head(geometry.key, tile, tile.head)),
-            (shared.values.at[slot], self._head(geometry.value, tile, tile.head)),
+            Load(block.at[slot], self._head(placement, tile, tile.head), tile.row_block)
+            for block, placement in ((shared.keys, geometry.key), (shared.values, geometry.value))
         ]
         length = visible_band(self.problem, self.operands, tile.batch).columns
-        produced = shared.queue.ring.produced.at[slot]
-        load_cleared(loads, tile.row_block, length, produced, shared.keys_landed)
+        self.mover.load(loads, shared.queue.ring.produced.at[slot], length, shared.keys_landed)
 
     def _stream(self, tile: Tile, loaded: Array) -> Array:
         geometry, shared, passed = self.problem.geometry, self.shared, self.passed
         length = visible_band(self.problem, self.operands, tile.batch).rows
+        produced = shared.query_ring.produced
 
-        def load_beside_d_output(source: Head, block: Array, count: Array) -> Array:
-            stage = shared.query_ring.acquire(count)
+        def load_beside_d_output(source: Head, block: Array, stage: Array) -> None:
             d_output = Head(passed.d_output, geometry.output, tile.batch, source.head)
-            loads = [(shared.queries.at[stage], source), (shared.d_outputs.at[stage], d_output)]
-            produced = shared.query_ring.produced.at[stage]
-            load_cleared(loads, block, length, produced, shared.queries_landed)
-            return stage
+            loads = [
+                Load(shared.queries.at[stage], source, block),
+                Load(shared.d_outputs.at[stage], d_output, block),
+            ]
+            self.mover.load(loads, produced.at[stage], length, shared.queries_landed)
 
         def load_output(index: Array) -> None:
             assert passed.result is not None
+            stage = shared.query_ring.acquire(loaded + index)
             member, block = split(index, pl.cdiv(geometry.query_length, self.tiles.queries))
             head = tile.head * geometry.group + member
-            output = Head(passed.result.output, geometry.output, tile.batch, head)
-            load_beside_d_output(output, block, loaded + index)
+            for _ in range(bias.arrivals(shared.bias)):
+                plgpu.barrier_arrive(produced.at[stage])
+            load_beside_d_output(Head(passed.result.output, geometry.output, tile.batch, head), block, stage)
 
         def load_queries(step: Array) -> None:
+            stage = shared.query_ring.acquire(loaded + outputs + step)
             head, block = position(tile, step, geometry.group)
-            source = self._head(geometry.query, tile, head)
-            stage = load_beside_d_output(source, block, loaded + outputs + step)
             if passed.row_terms is not None:
-                terms, produced = (
-                    passed.row_terms.at[tile.batch, head, block],
-                    shared.query_ring.produced,
-                )
+                terms = passed.row_terms.at[tile.batch, head, block]
                 plgpu.copy_gmem_to_smem(terms, shared.row_terms.at[stage], produced.at[stage])
+            if shared.bias is not None:
+                place = (tile.batch, head, block, tile.row_block)
+                bias.load(self.problem, self.operands, shared.bias.at[stage], place, produced.at[stage])
+            load_beside_d_output(self._head(geometry.query, tile, head), block, stage)
 
         outputs = 0
         if self.tiles.resident:

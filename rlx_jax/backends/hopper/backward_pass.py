@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import persistent, row_terms, sums, tables
+from rlx_jax.backends.hopper import persistent, row_terms, sums, tables, transfers
 from rlx_jax.backends.hopper.backward_kernel import Kernel
 from rlx_jax.backends.hopper.backward_memory import Passed, Shared
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
@@ -50,9 +50,10 @@ def backward(
         partial(Kernel, problem, tiles, order),
         (tables.readable(operands), schedules, passed),
         outputs,
-        Shared.types(problem, tiles),
+        Shared.types(problem, operands, tiles),
         order,
         tiles.consumers,
+        transfers.for_geometry(geometry).by_threads,
         device.cores,
     )
     d_bias = d_scale = None

@@ -17,12 +17,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, intrinsics, matmul, sums
-from rlx_jax.backends.hopper.buffers import Head
-from rlx_jax.backends.hopper.intrinsics import COLUMNS, TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.buffers import Planes
+from rlx_jax.backends.hopper.intrinsics import COLUMNS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.row_terms import DELTA, HAS_OFFSET, OFFSET, SHIFT
 from rlx_jax.backends.hopper.scores import Scores
+from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout, score, softmax
 from rlx_jax.core.integers import Integer, split
 from rlx_jax.core.mask import visible_band
@@ -59,8 +60,7 @@ class Walk:
 
     def run(self) -> None:
         problem, shares_keys = self.kernel.problem, self.kernel.tiles.shares_keys
-        shapes = [(WARPGROUP_ROWS, self._owned(matrix).features) for matrix in self._streamed(0)]
-        zeros = tuple(plgpu.layout_cast(jnp.zeros(shape, jnp.float32), TILE) for shape in shapes)
+        zeros = tuple(matmul.zeros(self._owned(matrix).features) for matrix in self._streamed(0))
         d_key, d_value = lax.fori_loop(jnp.int32(0), self.steps, self._step, zeros)
         if not shares_keys:
             pl.when(self.steps > 0)(lambda: self._add_to_query(self.steps - 1))
@@ -88,8 +88,8 @@ class Walk:
         self,
         step: Array,
         gradients: Gradients,
-        weights: Array,
-        score_gradient: Callable[[int], Array],
+        weights: Planes,
+        score_gradient: Callable[[int], Planes],
         queries: Matrix,
         d_outputs: Matrix,
     ) -> Gradients:
@@ -109,8 +109,8 @@ class Walk:
         self,
         step: Array,
         gradients: Gradients,
-        weights: Array,
-        score_gradient: Callable[[int], Array],
+        weights: Planes,
+        score_gradient: Callable[[int], Planes],
         queries: Matrix,
         d_outputs: Matrix,
     ) -> Gradients:
@@ -138,8 +138,8 @@ class Walk:
         self,
         step: Array,
         gradients: Gradients,
-        weights: Array,
-        score_gradient: Callable[[int], Array],
+        weights: Planes,
+        score_gradient: Callable[[int], Planes],
         queries: Matrix,
         d_outputs: Matrix,
     ) -> Gradients:
@@ -156,7 +156,7 @@ class Walk:
         shared.score_ring.release(count)
         return gradients
 
-    def _weights(self, step: Array, stage: Array) -> tuple[Array, Callable[[int], Array]]:
+    def _weights(self, step: Array, stage: Array) -> tuple[Planes, Callable[[int], Planes]]:
         """This consumer's weights after dropout, and a function for the gradient of its scores.
 
         That function takes the number of matmuls that were started in between.
@@ -179,7 +179,7 @@ class Walk:
         plain = plain if always_offset else plain & (terms[HAS_OFFSET, 0] == 0)
         products, d_weights = map(self._start_products, self._held(), self._streamed(stage))
         capped = scores.scaled(products.wait(later=1))
-        logits = scores.biased(capped, block)
+        logits = scores.biased(capped, block, self._bias(stage))
         if always_offset:
             logits = without_offset(scores.masked(logits, block, plain))
         else:
@@ -187,7 +187,7 @@ class Walk:
         weights = jnp.exp2(logits.values * (logits.unit * softmax.LOG2_E) - term(SHIFT))
         kept = scores.kept(block)
 
-        def score_gradient(later: int) -> Array:
+        def score_gradient(later: int) -> Planes:
             d_kept = dropout.drop(d_weights.wait(later), kept)
             d_logits = softmax.logit_gradient(
                 weights, d_kept, term(DELTA) if delta is None else delta
@@ -195,11 +195,22 @@ class Walk:
             self._add_to_bias(head, query_block, d_logits)
             if problem.softcap is not None:
                 d_logits *= score.softcap_slope(capped)
-            return d_logits.astype(problem.geometry.dtype)
+            return buffers.to_planes(d_logits, problem.geometry.dtype)
 
         # Loads queue behind matmuls, so this one goes first unless registers are short.
         delta = term(DELTA) if tiles.spare_registers else None
-        return dropout.drop(weights, kept).astype(problem.geometry.dtype), score_gradient
+        return buffers.to_planes(dropout.drop(weights, kept), problem.geometry.dtype), score_gradient
+
+    def _bias(self, stage: Array) -> Array | None:
+        if (biases := self.kernel.shared.bias) is None:
+            return None
+        block, tiles = biases.at[stage, 0], self.kernel.tiles
+        if tiles.shares_keys:
+            mine = block.at[:, pl.ds(self.consumer * tiles.score_columns, tiles.score_columns)]
+        else:
+            pieces = block.shape[0] // tiles.consumers
+            mine = block.at[pl.ds(self.consumer * pieces, pieces)]
+        return intrinsics.read_transposed(mine)
 
     def _start_products(self, held: Matrix, streamed: Matrix) -> Pending:
         if self.kernel.tiles.shares_keys:
@@ -208,7 +219,7 @@ class Walk:
             )
         return matmul.start(held.rows(self.consumer, WARPGROUP_ROWS), streamed.T)
 
-    def _publish(self, step: Array, *writes: tuple[Ref, Array]) -> None:
+    def _publish(self, step: Array, *writes: tuple[Ref, Planes]) -> None:
         """Shares this consumer's half of a block of scores with the other."""
         ring = self.kernel.shared.score_ring
         slot = ring.acquire(self.steps_before + step)
@@ -259,11 +270,11 @@ class Walk:
         tile, staging = self.tile, self.kernel.shared.staging[0].at[self.consumer]
         target = Head(self.kernel.outputs[placement.array], placement, tile.batch, tile.head)
         if self.kernel.tiles.shares_keys:
-            buffers.store(
+            self.kernel.mover.store(
                 gradient, staging, target, tile.row_block, self.consumer * gradient.shape[1]
             )
         else:
-            buffers.store(
+            self.kernel.mover.store(
                 gradient,
                 staging,
                 target,

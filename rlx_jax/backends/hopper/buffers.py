@@ -1,23 +1,20 @@
-"""Blocks of one head in shared memory, copied from and to any row.
+"""Blocks of one head in shared memory, as the tensor cores read them.
 
-A block is `[pieces, rows, width]`: the head cut into pieces one swizzle wide. Each piece is one
-untiled TMA copy, which fills what lies past the length or the head size with zeros on the way in,
-and drops it on the way out.
+A block is `[planes, pieces, rows, width]`: the head cut into pieces one swizzle wide, with zeros
+past its last feature. 16-bit data has one plane. Float32 has two, of bfloat16, that add up to it:
+they keep all of its range and 16 bits of each value, where TF32 keeps 11.
 """
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import intrinsics
-from rlx_jax.backends.hopper.intrinsics import Ref
-from rlx_jax.core.integers import Integer, divide
-from rlx_jax.layout import Placement, block_slices, block_spec
+from rlx_jax.backends.hopper.intrinsics import TILE, Ref
+
+type Planes = tuple[Array, ...]
 
 
 def block_type(
@@ -32,65 +29,36 @@ def block_type(
     parts = 2 if halved else 1
     narrow_pieces = pl.cdiv(features, 32 * parts)
     width = 32 if narrow or narrow_pieces % 2 else 64
-    shape = (*leading, parts * narrow_pieces * 32 // width, rows, width)
+    planes, dtype = (2, jnp.bfloat16) if dtype == jnp.float32 else (1, dtype)
+    shape = (*leading, planes, parts * narrow_pieces * 32 // width, rows, width)
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(2 * width),))
 
 
-def copies(*blocks: Ref) -> int:
-    """How many arrivals it takes to load one of each of these blocks."""
-    return sum(block.shape[-3] for block in blocks)
+def to_planes(values: Array, dtype: Any) -> Planes:
+    """`values` as the tensor cores take data of `dtype`."""
+    if dtype != jnp.float32:
+        return (values.astype(dtype),)
+    high = values.astype(jnp.bfloat16)
+    return high, (values - high.astype(jnp.float32)).astype(jnp.bfloat16)
 
 
-class Head(NamedTuple):
-    """One head of an operand in global memory."""
-
-    ref: Ref
-    placement: Placement
-    batch: Integer
-    head: Integer
-
-    def window(self, row_block: Integer, piece: Integer, shape: tuple[int, ...]) -> Ref:
-        spec = block_spec(self.placement, *shape[-2:])
-        blocks = jnp.int32(row_block), jnp.int32(piece)  # Only traced slices may overhang.
-        return self.ref.at[block_slices(spec, self.batch, self.head, *blocks)]
-
-
-def load(block: Ref, head: Head, row_block: Integer, barrier: Ref) -> None:
-    """Starts one copy a piece. Each arrives at `barrier`."""
-    for piece in range(block.shape[0]):
-        source = head.window(row_block, piece, block.shape)
-        plgpu.copy_gmem_to_smem(source, block.at[piece], barrier)
-
-
-def store(
-    values: Array, staging: Ref, head: Head, row_block: Integer, first_feature: Integer = 0
-) -> None:
-    """Writes rows of a head through `staging`, in several rounds if that is narrower."""
-    staged, _, width = staging.shape
-    pieces = range(pl.cdiv(values.shape[1], width))
-    for first in pieces[::staged]:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        write(staging, values[:, first * width : (first + staged) * width])
-        plgpu.commit_smem()
-        for piece in pieces[first : first + staged]:
-            target = head.window(row_block, divide(first_feature, width) + piece, staging.shape)
-            plgpu.copy_smem_to_gmem(staging.at[piece - first], target)
-
-
-def write(block: Ref, values: Array) -> None:
-    """Registers to shared memory. Features that `values` lacks are written as zeros."""
+def write(block: Ref, planes: Planes) -> None:
+    """Registers to shared memory. Features that the planes lack are written as zeros."""
     width = block.shape[-1]
-    values = values.astype(block.dtype)
-    if missing := -values.shape[1] % width:
-        zeros = plgpu.layout_cast(jnp.zeros((len(values), missing), block.dtype), intrinsics.TILE)
-        values = jnp.concatenate([values, zeros], axis=1)
-    for piece in range(values.shape[1] // width):
-        block[piece] = values[:, piece * width : (piece + 1) * width]
+    for plane, values in enumerate(planes):
+        if missing := -values.shape[1] % width:
+            zeros = plgpu.layout_cast(jnp.zeros((len(values), missing), values.dtype), TILE)
+            values = jnp.concatenate([values, zeros], axis=1)
+        for piece in range(values.shape[1] // width):
+            block[plane, piece] = values[:, piece * width : (piece + 1) * width]
 
 
 def read(block: Ref) -> Array:
-    """Shared memory to registers."""
-    pieces = [
-        plgpu.load(block.at[piece], layout=intrinsics.TILE) for piece in range(block.shape[0])
-    ]
-    return jnp.concatenate(pieces, axis=1).astype(jnp.float32)
+    """Shared memory to float32 registers."""
+
+    def plane(index: int) -> Array:
+        pieces = (block.at[index, piece] for piece in range(block.shape[1]))
+        loaded = [plgpu.load(piece, layout=TILE, optimized=False) for piece in pieces]
+        return jnp.concatenate(loaded, axis=1).astype(jnp.float32)
+
+    return plane(0) if block.shape[0] == 1 else plane(0) + plane(1)

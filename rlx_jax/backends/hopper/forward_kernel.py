@@ -16,15 +16,25 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics, matmul, online, persistent, tables
-from rlx_jax.backends.hopper.buffers import Head, block_type
-from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper import (
+    bias,
+    buffers,
+    intrinsics,
+    matmul,
+    online,
+    persistent,
+    tables,
+    transfers,
+)
+from rlx_jax.backends.hopper.buffers import Planes, block_type
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.order import forward_order
 from rlx_jax.backends.hopper.persistent import Queue, Tile
-from rlx_jax.backends.hopper.rings import Ring, Turns, load_cleared
+from rlx_jax.backends.hopper.rings import Ring, Turns
 from rlx_jax.backends.hopper.scores import Scores
 from rlx_jax.backends.hopper.tiles import ForwardTiles
+from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core import dropout, softmax
 from rlx_jax.core.integers import Integer, divide
 from rlx_jax.core.mask import visible_band
@@ -42,28 +52,35 @@ class Shared(NamedTuple):
     queries: Ref
     keys: Ref
     values: Ref
-    staging: Ref
+    bias: Ref | None
+    staging: Ref | None
     queue: Queue
     key_ring: Ring
     value_ring: Ring
+    bias_ring: Ring | None
     landed: Ref
     turns: Ref | None
 
     @classmethod
-    def types(cls, problem: Problem, tiles: ForwardTiles) -> Shared:
+    def types(cls, problem: Problem, operands: Operands, tiles: ForwardTiles) -> Shared:
         geometry, consumers, stages = problem.geometry, tiles.consumers, tiles.stages
-        block = partial(block_type, dtype=geometry.dtype)
+        block, mover = partial(block_type, dtype=geometry.dtype), transfers.for_geometry(geometry)
+        queries = block((tiles.query_slots, consumers), WARPGROUP_ROWS, geometry.head_dim)
         keys = block((stages,), tiles.keys, geometry.head_dim)
         values = block((stages,), tiles.keys, geometry.value_dim)
+        biases = bias.block_type(operands, stages, tiles.queries, tiles.keys)
+        staging = block((consumers,), WARPGROUP_ROWS, tiles.staged_features)
         return cls(
-            queries=block((tiles.query_slots, consumers), WARPGROUP_ROWS, geometry.head_dim),
-            keys=keys,
-            values=values,
-            staging=block((consumers,), WARPGROUP_ROWS, tiles.staged_features),
-            queue=Queue.types(tiles.query_slots, consumers * buffers.copies(keys), consumers),
-            key_ring=Ring.types(stages, buffers.copies(keys), consumers),
-            value_ring=Ring.types(stages, buffers.copies(values), consumers),
-            landed=plgpu.Barrier(num_arrivals=buffers.copies(values)),
+            queries,
+            keys,
+            values,
+            biases,
+            staging=None if mover.by_threads else staging,
+            queue=Queue.types(tiles.query_slots, mover.arrivals(*[queries] * consumers), consumers),
+            key_ring=Ring.types(stages, mover.arrivals(keys), consumers),
+            value_ring=Ring.types(stages, mover.arrivals(values), consumers),
+            bias_ring=biases and Ring.types(stages, bias.arrivals(biases), consumers),
+            landed=plgpu.Barrier(num_arrivals=mover.arrivals(values)),
             turns=Turns.types(consumers) if tiles.take_turns else None,
         )
 
@@ -82,9 +99,10 @@ def forward(problem: Problem, operands: Operands, device: Device, tiles: Forward
         partial(_Kernel, problem, tiles),
         (tables.readable(operands), tables.build(problem, operands, tiles.queries, tiles.keys)),
         Result._make(outputs),
-        Shared.types(problem, tiles),
+        Shared.types(problem, operands, tiles),
         forward_order(problem, operands, tiles, device.cores),
         tiles.consumers,
+        transfers.for_geometry(geometry).by_threads,
         device.cores,
     )
 
@@ -98,14 +116,16 @@ class _Kernel:
     outputs: Result
     shared: Shared
 
+    @property
+    def mover(self) -> transfers.Mover:
+        return transfers.for_geometry(self.problem.geometry)
+
     def produce(self, source: persistent.Source) -> None:
         shared = self.shared
-        copies = self.tiles.consumers * buffers.copies(shared.queries)
-        loaded = shared.queue.produce(
-            source, self._schedule, self._load_queries, copies, self._stream
-        )
-        shared.key_ring.drain(loaded)
-        shared.value_ring.drain(loaded)
+        arrivals = self.mover.arrivals(*[shared.queries] * self.tiles.consumers)
+        loaded = shared.queue.produce(source, self._schedule, self._load_queries, arrivals, self._stream)
+        for ring in filter(None, (shared.key_ring, shared.value_ring, shared.bias_ring)):
+            ring.drain(loaded)
 
     def consume(self, consumer: Array) -> None:
         turns = Turns(self.shared.turns, consumer)
@@ -122,7 +142,8 @@ class _Kernel:
                 output, seen = walk.run()
             output = _finish(scores, output, seen, self.outputs)
             target = Head(self.outputs.output, self.problem.geometry.output, tile.batch, head)
-            buffers.store(output, self.shared.staging.at[consumer], target, row_block)
+            staging = None if self.shared.staging is None else self.shared.staging.at[consumer]
+            self.mover.store(output, staging, target, row_block)
             return steps_before + walk.steps
 
         turns.open()
@@ -144,11 +165,13 @@ class _Kernel:
         return self.tables.schedule(self.problem, band, batch, head, row_block, *shape)
 
     def _load_queries(self, tile: Tile, slot: Array) -> None:
-        produced = self.shared.queue.ring.produced.at[slot]
+        loads = []
         for consumer in range(self.tiles.consumers):
             head, row_block = self._share(tile, consumer)
             source = self._head(self.problem.geometry.query, tile, head)
-            buffers.load(self.shared.queries.at[slot, consumer], source, row_block, produced)
+            loads.append(Load(self.shared.queries.at[slot, consumer], source, row_block))
+        produced = self.shared.queue.ring.produced.at[slot]
+        self.mover.load(loads, produced, self.problem.geometry.query_length)
 
     def _stream(self, tile: Tile, loaded: Array) -> Array:
         geometry, shared = self.problem.geometry, self.shared
@@ -157,27 +180,35 @@ class _Kernel:
         length = visible_band(self.problem, self.operands, tile.batch).columns
 
         def load_keys(step: Array) -> None:
-            stage = shared.key_ring.acquire(loaded + step)
-            source, produced = self._head(geometry.key, tile, head), shared.key_ring.produced
-            block = tile.blocks.stop - 1 - step
-            buffers.load(shared.keys.at[stage], source, block, produced.at[stage])
+            stage, block = shared.key_ring.acquire(loaded + step), tile.blocks.stop - 1 - step
+            load = Load(shared.keys.at[stage], self._head(geometry.key, tile, head), block)
+            self.mover.load([load], shared.key_ring.produced.at[stage], length)
+
+        def load_bias(step: Array) -> None:
+            assert shared.bias is not None and shared.bias_ring is not None
+            stage = shared.bias_ring.acquire(loaded + step)
+            intrinsics.fence_writes()  # Orders the copy after the consumers' reads.
+            place = (tile.batch, tile.head, tile.row_block, tile.blocks.stop - 1 - step)
+            produced = shared.bias_ring.produced.at[stage]
+            bias.load(self.problem, self.operands, shared.bias.at[stage], place, produced)
 
         def load_values(step: Array) -> None:
-            stage = shared.value_ring.acquire(loaded + step)
-            loads = [(shared.values.at[stage], self._head(geometry.value, tile, head))]
-            produced = shared.value_ring.produced.at[stage]
-            load_cleared(loads, tile.blocks.stop - 1 - step, length, produced, shared.landed)
+            stage, block = shared.value_ring.acquire(loaded + step), tile.blocks.stop - 1 - step
+            load = Load(shared.values.at[stage], self._head(geometry.value, tile, head), block)
+            self.mover.load([load], shared.value_ring.produced.at[stage], length, shared.landed)
 
         # Consumers free a block of keys a step before its values, so keys run one step ahead.
         @pl.loop(0, steps + 1)
         def _(step: Array) -> None:
             pl.when(step < steps)(lambda: load_keys(step))
+            if shared.bias is not None:
+                pl.when(step < steps)(lambda: load_bias(step))
             pl.when(step > 0)(lambda: load_values(step - 1))
 
         return loaded + steps
 
 
-type _Carry = tuple[Array, RowStatistics, Array]
+type _Carry = tuple[Array, RowStatistics, Planes]
 
 
 @dataclass(frozen=True)
@@ -239,7 +270,7 @@ class _Walk:
     ) -> tuple[RowStatistics, Array, Array]:
         block, count = self.blocks.stop - 1 - step, self.steps_before + step
         self.shared.key_ring.release(count)
-        logits = self.scores.biased(self.scores.scaled(products), block)
+        logits = self.scores.biased(self.scores.scaled(products), block, self._bias(count))
         logits = self.scores.masked(logits, block, self.blocks.is_full(block))
         # Compilers move this arithmetic past the next matmul wait, unless a branch stands between.
         result = lax.optimization_barrier(online.absorb(seen, logits))
@@ -250,17 +281,24 @@ class _Walk:
 
         return result
 
-    def _narrow(self, step: Integer, weights: Array) -> Array:
-        kept = self.scores.kept(self.blocks.stop - 1 - step)
-        return dropout.drop(weights, kept).astype(self.scores.problem.geometry.dtype)
+    def _bias(self, count: Array) -> Array | None:
+        if self.shared.bias is None or (ring := self.shared.bias_ring) is None:
+            return None
+        rows = pl.ds(self.turns.consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        values = buffers.read(self.shared.bias.at[ring.wait(count), :, :, rows])
+        ring.release(count)
+        return values
 
-    def _start_output(self, step: Array, weights: Array, output: Array) -> Pending:
+    def _narrow(self, step: Integer, weights: Array) -> Planes:
+        kept = self.scores.kept(self.blocks.stop - 1 - step)
+        return buffers.to_planes(dropout.drop(weights, kept), self.scores.problem.geometry.dtype)
+
+    def _start_output(self, step: Array, weights: Planes, output: Array) -> Pending:
         stage = self.shared.value_ring.wait(self.steps_before + step)
         return matmul.start(weights, Matrix(self.shared.values.at[stage], output.shape[1]), output)
 
     def _nothing(self) -> tuple[Array, RowStatistics]:
-        output = jnp.zeros((WARPGROUP_ROWS, self.scores.problem.geometry.value_dim), jnp.float32)
-        return plgpu.layout_cast(output, TILE), online.empty()
+        return matmul.zeros(self.scores.problem.geometry.value_dim), online.empty()
 
 
 def _finish(scores: Scores, output: Array, seen: RowStatistics, outputs: Result) -> Array:

@@ -18,9 +18,9 @@ STRIP = 8  # Columns after which the threads' shares of a tile repeat.
 TILE = plgpu.Layout.WGMMA
 ROWS = TILE.reduce(1)  # One value for each row of a tile.
 COLUMNS = TILE.reduce(0)
-_SCALAR = plgpu.Layout.WG_SPLAT(())
+SCALAR = plgpu.Layout.WG_SPLAT(())
 # From JAX 0.12 on, a kernel's inputs must be declared as only read.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def row_indices() -> Array:
@@ -42,7 +42,7 @@ def gather(ref: Ref, *indices: Array, layout: Any) -> Array:
     is_signed = jnp.issubdtype(ref.dtype, jnp.signedinteger)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(**_READ_ONLY), *[layout] * len(indices)), return_type=result
+        arg_types=(plgpu.RefType(**READ_ONLY), *[layout] * len(indices)), return_type=result
     )
     def load(_: Any, source: Any, *coordinates: Any) -> Any:
         elements = zip(*map(_elements, coordinates), strict=True)
@@ -84,13 +84,40 @@ def claim(counter: Ref, mailbox: Ref) -> Array:
     return mailbox[0]
 
 
+def read_transposed(block: Ref) -> Array:
+    """`[64, rows]` from a swizzled `[pieces, rows, width]` block of 64 features."""
+    _, rows, width = block.shape
+    shape, chunk = (WARPGROUP_ROWS, rows), 16 // block.dtype.itemsize
+    swizzled = plgpu.RefType((plgpu.SwizzleTransform(128),), **READ_ONLY)
+
+    @plgpu.inline_mgpu(
+        arg_types=(swizzled, TILE, TILE),
+        return_type=plgpu.ShapeDtypeStruct(shape, block.dtype, TILE),
+    )
+    def load_transposed(_: Any, memory: Any, feature: Any, row: Any) -> Any:
+        # A thread's rows repeat from strip to strip, and so does their swizzle.
+        places = [feature // width, row, (feature % width) ^ (row * chunk)]
+        places = list(zip(*([_index(x) for x in _elements(part)] for part in places), strict=True))
+        elements = (
+            memref.load(memory, [piece, arith.addi(row, mgpu.c(first, row.type)), column])
+            for first in range(0, rows, STRIP)
+            for piece, row, column in places
+        )
+        like = mgpu.FragmentedArray.splat(mgpu.c(0, ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
+        return like.foreach(lambda *_: next(elements), create_array=True)
+
+    strip = (WARPGROUP_ROWS, STRIP)
+    indices = (plgpu.broadcasted_iota(jnp.uint32, strip, axis, layout=TILE) for axis in (0, 1))
+    return load_transposed(block, *indices)
+
+
 def clear_rows(block: Ref, first_row: Array) -> None:
     """Zeroes the rows of a swizzled `[pieces, rows, width]` block from `first_row` on."""
     pieces, rows, width = block.shape
     swizzle = plgpu.SwizzleTransform(width * block.dtype.itemsize)
     per_store = 16 // block.dtype.itemsize
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), SCALAR))
     def clear(_: Any, memory: Any, first_row: Any) -> None:
         # A swizzle moves elements only within their row.
         def constant(value: int) -> Any:
@@ -113,7 +140,7 @@ def clear_rows(block: Ref, first_row: Array) -> None:
 def await_count(counter: Ref, count: Array) -> None:
     """Spins until another block has raised a scalar in global memory to `count`."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
     def spin(_: Any, counter: Any, count: Any) -> None:
         mgpu.utils.inline_ptx(
             "{ .reg .b32 seen; .reg .pred early; again: ld.acquire.gpu.b32 seen, [$0]; "
@@ -129,7 +156,7 @@ def await_count(counter: Ref, count: Array) -> None:
 def publish_count(counter: Ref, count: Array) -> None:
     """Sets a scalar for `await_count`, once this warpgroup's copies to global memory have landed."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
     def publish(_: Any, counter: Any, count: Any) -> None:
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             operands = (mgpu.utils.memref_ptr(counter), count.registers.item())
@@ -141,7 +168,7 @@ def publish_count(counter: Ref, count: Array) -> None:
 
 def any_in_warp(flags: Array) -> Array:
     """Whether a flag is set in this warp's rows. The warps of a warpgroup may disagree."""
-    result = plgpu.ShapeDtypeStruct((), jnp.bool, _SCALAR)
+    result = plgpu.ShapeDtypeStruct((), jnp.bool, SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(ROWS,), return_type=result)
     def vote(_: Any, flags: Any) -> Any:

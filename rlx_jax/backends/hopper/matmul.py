@@ -8,6 +8,7 @@ The instruction has none of these limits, so this module describes operands to i
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,14 +21,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.buffers import Planes
+from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref
 
 DEPTH = 16  # Contracted elements an instruction.
+# The products that make up a product of one or of two planes. Low times low is too small to count.
+PLANE_PAIRS = {1: [(0, 0)], 2: [(1, 0), (0, 1), (0, 0)]}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 class Matrix(NamedTuple):
-    """The first `features` features of a block `[pieces, rows, width]`, or their transpose."""
+    """The first `features` features of a block (see `buffers`), or their transpose."""
 
     ref: Ref
     features: int
@@ -35,7 +39,7 @@ class Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows = self.ref.shape[1]
+        rows = self.ref.shape[2]
         return (self.features, rows) if self.transposed else (rows, self.features)
 
     @property
@@ -43,12 +47,12 @@ class Matrix(NamedTuple):
         return self._replace(transposed=not self.transposed)
 
     def rows(self, block: Array, size: int) -> Matrix:
-        return self._replace(ref=self.ref.at[:, pl.ds(block * size, size)])
+        return self._replace(ref=self.ref.at[:, :, pl.ds(block * size, size)])
 
     def half_of_features(self, half: Array) -> Matrix:
         """Half of the pieces, with any padding in them."""
-        pieces, width = self.ref.shape[0] // 2, self.ref.shape[2]
-        return self._replace(ref=self.ref.at[pl.ds(half * pieces, pieces)], features=pieces * width)
+        pieces, width = self.ref.shape[1] // 2, self.ref.shape[3]
+        return self._replace(ref=self.ref.at[:, pl.ds(half * pieces, pieces)], features=pieces * width)
 
 
 class Pending(NamedTuple):
@@ -62,42 +66,50 @@ class Pending(NamedTuple):
         return lax.optimization_barrier(self.registers)
 
 
-def start(left: Matrix | Array, right: Matrix, plus: Array | None = None) -> Pending:
+def zeros(features: int) -> Array:
+    """An accumulator for products with so many columns."""
+    shape = (WARPGROUP_ROWS, pl.cdiv(features, STRIP) * STRIP)
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), TILE)
+
+
+def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pending:
     """Starts `plus + left @ right` in float32. `left` has 64 rows, and may be in registers."""
-    shape = (WARPGROUP_ROWS, right.shape[1])
-    operands = [x for x in (right, left, plus) if x is not None]
+    shape = (WARPGROUP_ROWS, pl.cdiv(right.shape[1], STRIP) * STRIP)
+    count, steps = shape[1] // 2, pl.cdiv(right.shape[0], DEPTH)
+    dtype = "bf16" if right.ref.dtype == jnp.bfloat16 else "f16"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{DEPTH}.f32.{dtype}.{dtype}"
+    lefts = [left.ref] if isinstance(left, Matrix) else list(left)
+    left_types = [_swizzled(left.ref)] if isinstance(left, Matrix) else [TILE] * len(left)
+    addends = [] if plus is None else [plus]
 
     @plgpu.inline_mgpu(
-        arg_types=[_swizzled(x.ref) if isinstance(x, Matrix) else TILE for x in operands],
+        arg_types=(_swizzled(right.ref), left_types, [TILE] * len(addends)),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, TILE),
     )
-    def multiply(_: Any, right_memory: Any, left_value: Any, addend: Any = None) -> Any:
-        count = shape[1] // 2
-        steps = -(-right.shape[0] // DEPTH)
+    def multiply(_: Any, right_memory: Any, lefts: list[Any], addends: list[Any]) -> Any:
         # Operands of the assembly: the results, their initial values, B's address, then A.
-        inputs = [] if addend is None else _scalars(addend)
+        inputs = [scalar for addend in addends for scalar in _scalars(addend)]
         b = _Descriptor(right_memory, not right.transposed, f"${count + len(inputs)}")
         inputs.append(b.address())
-        first = count + len(inputs)
+        first, lines = count + len(inputs), []
         if isinstance(left, Matrix):
-            a = _Descriptor(left_value, left.transposed, f"${first}")
+            a = _Descriptor(lefts[0], left.transposed, f"${first}")
             inputs.append(a.address())
-            lefts = [(a.at("a", step), "a") for step in range(steps)]
-            flags = f"{int(a.contracts_rows)}, {int(b.contracts_rows)}"
         else:
-            inputs.extend(mgpu.utils.bitcast(pair, _i32()) for pair in left_value.registers.flat)
-            lefts = [("", _group(range(first + 4 * i, first + 4 * i + 4))) for i in range(steps)]
-            flags = f"{int(b.contracts_rows)}"
-        dtype = "bf16" if right.ref.dtype == jnp.bfloat16 else "f16"
-        name = f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{DEPTH}.f32.{dtype}.{dtype}"
-        lines = [
-            f"{prepare}{b.at('b', step)}{name} {_group(range(count))}, {operand}, b, "
-            f"{int(step > 0 or addend is not None)}, 1, 1, {flags};"
-            for step, (prepare, operand) in enumerate(lefts)
-        ]
-        return _fragment(_assemble(lines, count, addend is not None, inputs), shape)
+            inputs += [mgpu.utils.bitcast(x, _i32()) for plane in lefts for x in plane.registers.flat]
+        for (a_plane, b_plane), step in itertools.product(PLANE_PAIRS[right.ref.shape[0]], range(steps)):
+            setup, transposes = b.at("b", b_plane, step), f"{int(b.contracts_rows)}"
+            if isinstance(left, Matrix):
+                setup, operand = setup + a.at("a", a_plane, step), "a"
+                transposes = f"{int(a.contracts_rows)}, {transposes}"
+            else:
+                register = first + 4 * (a_plane * steps + step)
+                operand = _group(range(register, register + 4))
+            adds = int(bool(lines or addends))
+            lines.append(f"{setup}{instruction} {_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes};")
+        return _fragment(_assemble(lines, count, bool(addends), inputs), shape)
 
-    return Pending(multiply(*(x.ref if isinstance(x, Matrix) else x for x in operands)))
+    return Pending(multiply(right.ref, lefts, addends))
 
 
 class _Descriptor(NamedTuple):
@@ -111,15 +123,15 @@ class _Descriptor(NamedTuple):
         pointer = llvm.ptrtoint(_i32(), mgpu.utils.memref_ptr(self.memory))
         return arith.shrui(arith.andi(pointer, mgpu.c(2**18 - 1, _i32())), mgpu.c(4, _i32()))
 
-    def at(self, register: str, step: int) -> str:
+    def at(self, register: str, plane: int, step: int) -> str:
         """Assembly that sets `register` for one step of the contraction. Units are 16 bytes."""
-        piece, row, _ = (2 * stride for stride in self.memory.type.get_strides_and_offset()[0])
+        planes, piece, row, _ = (2 * stride for stride in self.memory.type.get_strides_and_offset()[0])
         if self.contracts_rows:
             offset = step * DEPTH * row
         else:
             pieces, within = divmod(2 * step * DEPTH, row)
             offset = pieces * piece + within
-        low = offset // 16 + (piece // 16 << 16 if self.contracts_rows else 0)
+        low = (plane * planes + offset) // 16 + (piece // 16 << 16 if self.contracts_rows else 0)
         high = 8 * row // 16 + (_SWIZZLE_MODES[row] << 30)
         return f"add.u32 low, {self.operand}, {low}; mov.b64 {register}, {{low, {high}}}; "
 

@@ -17,10 +17,14 @@ from rlx_jax.backends.hopper.rings import Ring
 from rlx_jax.core.integers import split
 from rlx_jax.core.schedule import Blocks
 
-# Registers a thread for (each consumer, the producer), by the number of consumers. The
-# warpgroups share what the block is launched with, which ptxas rounds down to 8 a thread.
-REGISTERS = {1: (248, 248), 2: (240, 24), 3: (160, 32), 4: (112, 32)}
 _DONE = -1
+
+
+def registers(consumers: int, loads_by_threads: bool) -> tuple[int, int]:
+    """For a thread of (a consumer, the producer), out of what the block is launched with."""
+    if loads_by_threads:
+        return {1: (248, 248), 2: (208, 88), 3: (144, 80), 4: (96, 96)}[consumers]
+    return {1: (248, 248), 2: (240, 24), 3: (160, 32), 4: (112, 32)}[consumers]
 
 
 class Tile(NamedTuple):
@@ -149,21 +153,22 @@ def launch(
     scratch: Any,
     order: TileOrder,
     consumers: int,
+    loads_by_threads: bool,
     cores: int,
 ) -> Any:
     """Runs the roles of `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those."""
-    consumer_registers, producer_registers = REGISTERS[consumers]
+    consumer_registers, producer_registers = registers(consumers, loads_by_threads)
 
     def kernel(inputs: Any, counter: Ref | None, outputs: Any, scratch: Any) -> None:
         roles, warpgroup = bind(*inputs, outputs, scratch), lax.axis_index("warpgroup")
 
         def producer() -> None:
-            if consumers > 1:
+            if consumer_registers > producer_registers:
                 plgpu.set_max_registers(producer_registers, action="decrease")
             roles.produce(Source(order, counter))
 
         def consumer() -> None:
-            if consumers > 1:
+            if consumer_registers > producer_registers:
                 plgpu.set_max_registers(consumer_registers, action="increase")
             roles.consume(warpgroup)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)

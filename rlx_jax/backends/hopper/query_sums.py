@@ -12,11 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, intrinsics, sums
 from rlx_jax.backends.hopper.backward_memory import Shared
-from rlx_jax.backends.hopper.buffers import Head
 from rlx_jax.backends.hopper.intrinsics import ROWS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.row_terms import RowTerms
 from rlx_jax.backends.hopper.scores import scale_of
+from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout
 from rlx_jax.core.integers import Integer, select, split
 from rlx_jax.core.mask import visible_band
@@ -170,7 +170,7 @@ class Resident(QuerySums):
             pl.ds(self._row_block(0) * WARPGROUP_ROWS, WARPGROUP_ROWS),
         )
         output, d_output = (
-            buffers.read(x.at[stage, :, within]) for x in (shared.queries, shared.d_outputs)
+            buffers.read(x.at[stage, :, :, within]) for x in (shared.queries, shared.d_outputs)
         )
         delta = (output * d_output).sum(1)
         if passed.d_residual is not None:
@@ -186,7 +186,7 @@ class Resident(QuerySums):
         scale = scale_of(kernel.problem, kernel.operands, batch)
         d_query = sums.load(self._sums(index)) * (scale * dropout.gain(kernel.problem.dropout_rate))
         target = Head(kernel.outputs[0], kernel.problem.geometry.query, batch, head)
-        buffers.store(
+        kernel.mover.store(
             d_query, kernel.shared.staging[0].at[self.consumer], target, self._row_block(block)
         )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,10 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics
-from rlx_jax.backends.hopper.buffers import Head
 from rlx_jax.backends.hopper.intrinsics import Ref
-from rlx_jax.core.integers import Integer, maximum
+from rlx_jax.core.integers import maximum
 
 
 class Ring(NamedTuple):
@@ -57,33 +54,6 @@ class Ring(NamedTuple):
     def drain(self, count: Array) -> None:
         """The producer sees the last releases, so that no barrier is left in mid-phase."""
         pl.loop(maximum(count - self.slots, 0), count)(lambda i: self._wait_consumed(self.slot(i)))
-
-
-def load_cleared(
-    loads: Sequence[tuple[Ref, Head]], row_block: Array, length: Integer, produced: Ref, landed: Ref
-) -> None:
-    """Loads blocks with zeros in the rows past `length`. `landed` takes one arrival a wait."""
-    rows = loads[0][0].shape[1]
-    valid_rows = maximum(length - row_block * rows, 0)
-
-    def whole() -> None:
-        for block, head in loads:
-            buffers.load(block, head, row_block, produced)
-
-    def cut() -> None:
-        for block, head in loads:
-            buffers.load(block, head, row_block, landed)
-        plgpu.barrier_wait(landed)
-        for block, _ in loads:
-            intrinsics.clear_rows(block, valid_rows)
-        plgpu.commit_smem()
-        for _ in range(buffers.copies(*(block for block, _ in loads))):
-            plgpu.barrier_arrive(produced)
-
-    # TMA itself gives zeros past the end of the array.
-    if isinstance(length, int):
-        return whole()
-    return lax.cond(valid_rows < rows, cut, whole)
 
 
 class Turns(NamedTuple):

@@ -1,48 +1,145 @@
-"""Chooses tile shapes, and the order in which tiles run."""
+"""Chooses tile shapes from what fits in registers and shared memory, and what is fastest."""
 
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from rlx_jax.backends.hopper import backward_memory, bias, forward_kernel, persistent, transfers
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
+SHARED_BYTES = 227 * 1024
+_BOOKKEEPING_REGISTERS = 28
+
+
+def shared_bytes(scratch: Any) -> int:
+    """Mosaic GPU aligns each buffer to 1 KB. A barrier takes 8 bytes."""
+
+    def size(leaf: Any) -> int:
+        if hasattr(leaf, "num_barriers"):
+            return 8 * math.prod(leaf.num_barriers)
+        if hasattr(leaf, "refs"):
+            return max(map(shared_bytes, leaf.refs))
+        return pl.cdiv(math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize, 1024) * 1024
+
+    return sum(map(size, jax.tree.leaves(scratch)))
+
 
 def forward_tiles(problem: Problem, operands: Operands, device: Device) -> ForwardTiles:
-    g = problem.geometry
-    if max(g.head_dim, g.value_dim) <= 64:
-        if 192 < g.query_length <= 256:
-            return ForwardTiles(4, 64, 4, 2, g.value_dim, True)
-        return ForwardTiles(3, 128, 2, 2, g.value_dim, True)
-    if g.head_dim <= 128 and g.value_dim <= 128:
-        return ForwardTiles(2, 128, 2, 2, g.value_dim, True)
-    return ForwardTiles(2, 64, 2, 1, 128, False)
+    shapes = sorted(
+        _forward_shapes(problem, operands), key=lambda x: _forward_cycles(problem, x, device)
+    )
+    # The fastest shape that leaves room for two stages, with whatever else then fits.
+    return next(
+        tiles
+        for least_stages in (2, 1)
+        for shape in shapes
+        for tiles in _forward_buffers(shape, least_stages)
+        if shared_bytes(forward_kernel.Shared.types(problem, operands, tiles)) <= SHARED_BYTES
+    )
 
 
-def backward_tiles(problem: Problem, operands: Operands, device: Device) -> BackwardTiles:
-    g = problem.geometry
-    dim = max(g.head_dim, g.value_dim)
-    if dim <= 64:
-        busy = any(
-            x is not None
-            for x in (
-                operands.bias,
-                operands.mask,
-                operands.alibi_slopes,
-                operands.dropout_seeds,
-                operands.query_segments,
-                problem.softcap,
-            )
-        )
-        if (
-            g.query_length * g.group <= 256
-            and g.group == 1
-            and g.head_dim == g.value_dim
-            and "scale" not in problem.gradients
-        ):
-            return BackwardTiles(128, 64, 2, 2, 2, 64, True)
-        return (
-            BackwardTiles(128, 64, 4, 2, 2, 128)
-            if busy
-            else BackwardTiles(128, 128, 2, 1, 2, 128, spare_registers=False)
-        )
-    if dim <= 128:
-        return BackwardTiles(128, 64, 2, 1, 2, 128, splits_features=True)
-    return BackwardTiles(64, 64, 2, 1, 1, 32, splits_features=True)
+def _forward_shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTiles]:
+    geometry = problem.geometry
+    per_head = any(x is not None and x.shape[1] > 1 for x in (operands.mask, operands.bias))
+    # A thread holds half a register for each score, and a quarter for each plane of its weight.
+    per_key = 0.5 + 0.25 * _planes(problem) + (0.25 if _has_extras(operands) else 0)
+    for consumers, keys in itertools.product((4, 3, 2, 1), (128, 96, 64, 32)):
+        registers = geometry.value_dim / 2 + per_key * keys + _BOOKKEEPING_REGISTERS
+        if registers > persistent.registers(consumers, _by_threads(problem))[0]:
+            continue
+        if bias.is_streamed(operands) and keys % 64:
+            continue
+        take_turns = consumers > 1 and geometry.value_dim <= 128
+        tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns)
+        if geometry.group % consumers == 0 and consumers > 1 and not per_head and not bias.is_streamed(operands):
+            yield replace(tiles, across_heads=True)
+        yield tiles
+
+
+def _forward_cycles(problem: Problem, tiles: ForwardTiles, device: Device) -> float:
+    """An estimate, with constants fitted to an H100 at head sizes from 32 to 256."""
+    geometry, (left, right) = problem.geometry, problem.window
+    steps: float = pl.cdiv(geometry.key_length, tiles.keys)
+    if right is not None:
+        average = max(problem.query_offset + right, 0) + (geometry.query_length + tiles.queries) / 2
+        steps = min(steps, average / tiles.keys + 0.5 * bool(tiles.queries % tiles.keys))
+    if left is not None and right is not None:
+        steps = min(steps, pl.cdiv(max(left + right, 0) + tiles.queries, tiles.keys))
+    features = (geometry.head_dim + geometry.value_dim) * (2 * _planes(problem) - 1)
+    step = (tiles.keys + 40) * (5.4 + tiles.consumers * (1.4 + features / 58))
+    row_blocks = pl.cdiv(geometry.query_length, tiles.queries)
+    count = geometry.batch * geometry.num_heads * row_blocks // (tiles.consumers if tiles.across_heads else 1)
+    return pl.cdiv(count, device.cores) * (steps + 1) * step
+
+
+def _forward_buffers(shape: ForwardTiles, least_stages: int) -> Iterator[ForwardTiles]:
+    """From the most memory to the least."""
+    staged = [shape.staged_features] + [x for x in (128, 64) if x < shape.staged_features]
+    for stages, slots, features in itertools.product((4, 3, least_stages), (2, 1), staged):
+        if stages <= 2 or (slots, features) == (2, shape.staged_features):
+            yield replace(shape, stages=stages, query_slots=slots, staged_features=features)
+
+
+def backward_tiles(problem: Problem, operands: Operands, device: Device) -> BackwardTiles | None:
+    """None if even the smallest does not fit."""
+    fitting = (
+        tiles
+        for tiles in _backward_choices(problem, operands, device)
+        if shared_bytes(backward_memory.Shared.types(problem, operands, tiles)) <= SHARED_BYTES
+    )
+    return next(fitting, None)
+
+
+def _backward_choices(problem: Problem, operands: Operands, device: Device) -> Iterator[BackwardTiles]:
+    """From the fastest to the leanest."""
+    geometry = problem.geometry
+    plain = not (_has_extras(operands) or problem.softcap or _by_threads(problem))
+    # dK and dV take half a register for each feature.
+    features = geometry.head_dim + geometry.value_dim
+    spare = features <= (256 if plain else 128 // _planes(problem))
+    staged = 2 * pl.cdiv(geometry.head_dim, 32) * 32
+    if features <= (256 if plain else 192 // _planes(problem) + 32):
+        narrow = BackwardTiles(128, 64, 2, 1, 2, staged, spare_registers=spare)
+        if _may_be_resident(problem, device):
+            for slots, width in ((2, staged), (2, 64), (1, 64)):
+                yield replace(narrow, resident=True, key_slots=slots, staged_features=min(width, staged))
+        if plain and features <= 128 and geometry.query_length > WARPGROUP_ROWS:
+            yield replace(narrow, queries=128, spare_registers=False)
+        if plain and geometry.head_dim > 96:
+            yield replace(narrow, staged_features=128, splits_features=True)
+        for stages, slots, width in itertools.product((3, 2, 1), (2, 1), (staged, 64)):
+            if stages <= 2 or width == staged:
+                yield replace(narrow, stages=stages, key_slots=slots, staged_features=width)
+    for stages, staged in itertools.product((2, 1), (128, 64, 32)):
+        yield BackwardTiles(64, 64, stages, 1, 1, staged, splits_features=True)
+
+
+def _may_be_resident(problem: Problem, device: Device) -> bool:
+    geometry = problem.geometry
+    heads = geometry.batch * geometry.num_kv_heads
+    # A block then runs a whole head, which pays if that is short or there are heads for all.
+    pays = geometry.key_length <= 512 and (geometry.key_length <= 256 or heads >= device.cores)
+    return pays and geometry.head_dim == geometry.value_dim and "scale" not in problem.gradients
+
+
+def _planes(problem: Problem) -> int:
+    return 2 if problem.geometry.dtype == jnp.float32 else 1
+
+
+def _by_threads(problem: Problem) -> bool:
+    return transfers.for_geometry(problem.geometry).by_threads
+
+
+def _has_extras(operands: Operands) -> bool:
+    """Whether an option needs registers for each score."""
+    extras = (operands.bias, operands.mask, operands.alibi_slopes, operands.dropout_seeds)
+    return any(array is not None for array in extras)

@@ -60,13 +60,14 @@ class Scores:
     def scaled(self, products: Array) -> score.Logits:
         return score.scaled(products, self.scale, self.problem.softcap)
 
-    def biased(self, logits: score.Logits, block: Array) -> score.Logits:
-        alibi = bias = None
+    def biased(self, logits: score.Logits, block: Array, bias: Array | None) -> score.Logits:
+        """`bias` is this block of a streamed bias."""
+        alibi = None
         if self.refs.alibi_slopes is not None:
             queries, keys = (self.spread(*axis) for axis in self._axes(block))
             positions = queries + query_offset(self.problem, self.refs, self.batch)
             alibi = score.alibi(self.refs.alibi_slopes[self.batch, self.head], positions, keys)
-        if self.refs.bias is not None:
+        if self.refs.bias is not None and bias is None:
             bias = self._read(self.refs.bias, self.problem.bias_rows, block)
         return score.biased(logits, bias, alibi)
 

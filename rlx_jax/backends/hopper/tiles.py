@@ -56,7 +56,7 @@ class BackwardTiles:
 
     def query_share(self, dim: int) -> int:
         """The features of dQ that a consumer computes at a time, with padding."""
-        return pl.cdiv(dim, 64) * 32 if self.splits_features else dim
+        return pl.cdiv(dim, 64) * 32 if self.splits_features else pl.cdiv(dim, 8) * 8
 
     def __str__(self) -> str:
         sums = "on chip" if self.resident else "in a float32 buffer"
