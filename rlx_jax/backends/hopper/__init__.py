@@ -17,6 +17,8 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
     dims = (geometry.head_dim, geometry.value_dim)
     if device.compute_capability != (9, 0):
         return f"it needs a Hopper GPU, not {device.name}"
+    if operands.query_positions is not None:
+        return "it does not take a position for each query, as unequal ragged offsets need"
     if geometry.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"it takes bfloat16, float16 and float32, not {geometry.dtype}"
     if geometry.dtype == jnp.float32 and problem.precision == lax.Precision.HIGHEST:
