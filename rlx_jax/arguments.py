@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,10 +21,12 @@ from rlx_jax.storage import Storage
 _FARTHEST = 2**29
 
 
-def check_names(options: Options) -> None:
-    for name in options.keys() - Options.__annotations__.keys():
-        close = difflib.get_close_matches(name, Options.__annotations__, n=1)
+def check_names(options: Mapping[str, Any], known: type = Options) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        close = difflib.get_close_matches(name, known.__annotations__, n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
+        if name in Options.__annotations__:
+            hint = "; it belongs to dot_product_attention and has no meaning here"
         raise TypeError(f"unexpected keyword argument {name!r}{hint}")
 
 

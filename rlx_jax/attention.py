@@ -1,7 +1,7 @@
 """The public attention functions."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
@@ -64,7 +64,7 @@ def dot_product_attention(
     Returns:
         The output, stored like the query, or `(output, residual)` with `return_residual`.
     """
-    return _run(describe_separate, (query, key, value), (), bias, mask, options)
+    return run_compiled(_attend, (query, key, value, bias, mask), (), options)
 
 
 def packed_attention(
@@ -81,18 +81,21 @@ def packed_attention(
     `num_kv_heads`; the batch axis may be left out. The output is `[B,S,H,D]`, or `[B,S,H*D]`
     for flat input. Everything else is as in `dot_product_attention`.
     """
-    return _run(describe_packed, (qkv,), (num_kv_heads,), bias, mask, options)
+    return run_compiled(_attend_packed, (qkv, bias, mask), (num_kv_heads,), options)
 
 
-def _run(
-    describe: Callable[..., "Call"],
-    qkv: tuple,
-    sizes: tuple,
-    bias: Any,
-    mask: Any,
-    options: Options,
+def _attend(*arguments: Any) -> Any:
+    return describe_separate(*arguments).run()
+
+
+def _attend_packed(qkv: Any, bias: Any, mask: Any, kv_heads: int | None, options: Options) -> Any:
+    return describe_packed(qkv, kv_heads, bias, mask, options).run()
+
+
+def run_compiled(
+    function: Callable[..., Any], arrays: tuple, constants: tuple, options: Mapping[str, Any]
 ) -> Any:
-    """Runs under `jit`, so that a repeated call is checked, traced and compiled only once."""
+    """`function(*arrays, *constants, options)` under `jit`: checked and compiled only once."""
     static: dict[str, Any] = {"implementation": dispatch.requested(options.get("implementation"))}
     traced = {}
     for name, value in options.items():
@@ -100,17 +103,17 @@ def _run(
             traced[name] = jnp.asarray(value) if isinstance(value, list) else value
         else:
             static.setdefault(name, tuple(value) if isinstance(value, list) else value)
-    settings = (describe, sizes, tuple(static.items()))
+    settings = (function, constants, tuple(static.items()))
     try:
         hash(settings)
-    except TypeError:  # An array for a static option: `describe` accepts it, or says what is wrong.
-        return _attention(settings, qkv, bias, mask, traced)
-    return _compiled(settings, qkv, bias, mask, traced)
+    except TypeError:  # An array for a static option: `function` accepts it, or says what is wrong.
+        return _attention(settings, arrays, traced)
+    return _compiled(settings, arrays, traced)
 
 
-def _attention(settings: tuple, qkv: tuple, bias: Any, mask: Any, traced: dict[str, Any]) -> Any:
-    describe, sizes, static = settings
-    return describe(*qkv, *sizes, bias, mask, dict(static) | traced).run()
+def _attention(settings: tuple, arrays: tuple, traced: dict[str, Any]) -> Any:
+    function, constants, static = settings
+    return function(*arrays, *constants, dict(static) | traced)
 
 
 _compiled = jax.jit(_attention, static_argnums=0)

@@ -1,4 +1,4 @@
-"""The keywords that every attention function shares."""
+"""The keywords of the attention functions. See `dot_product_attention` for their meaning."""
 
 from typing import Literal, TypedDict
 
@@ -9,20 +9,15 @@ from jax.typing import ArrayLike
 type Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla", "reference"]
 
 
-class Options(TypedDict, total=False):
-    """See `dot_product_attention` for their meaning."""
+class SharedOptions(TypedDict, total=False):
+    """Those that every function takes."""
 
     scale: ArrayLike | None
     is_causal: bool
-    query_seq_lengths: ArrayLike | None
-    key_value_seq_lengths: ArrayLike | None
     local_window_size: int | tuple[int | None, int | None] | None
     implementation: Implementation | None
     return_residual: bool
-    layout: Literal["BSHD", "BHSD"] | None
     num_heads: int | None
-    query_offset: ArrayLike
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
     softcap: float | None
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
@@ -30,3 +25,18 @@ class Options(TypedDict, total=False):
     dropout_rng: Array | None
     precision: PrecisionLike
     reproducible_grad: bool
+
+
+class CachedOptions(SharedOptions, total=False):
+    """Those that make sense beside a cache, which knows the key lengths and the positions."""
+
+    query_seq_lengths: ArrayLike | None
+    layout: Literal["BSHD", "BHSD"] | None
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+
+
+class Options(CachedOptions, total=False):
+    """All of them."""
+
+    key_value_seq_lengths: ArrayLike | None
+    query_offset: ArrayLike

@@ -1,11 +1,12 @@
 """Reads the geometry of a call from the shapes of its Q, K and V."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from rlx_jax.indices import check_sizes
 from rlx_jax.layout import Geometry
 from rlx_jax.layout.geometry import AxisOrder
 
@@ -66,6 +67,24 @@ def packed_storage(
     features = (heads * dim,) if flat else (heads, dim)
     stored = qkv.reshape(geometry.query.stored_shape)
     return Storage(geometry, (stored,), (*leading, *features), (*leading, heads))
+
+
+def as_batch_sequence_heads(
+    query: Array, layout: AxisOrder | None, num_heads: int | None
+) -> tuple[Array, Callable[[Array], Array]]:
+    """A batched query as `[B,S,H,D]`, and the function that stores an output as it was stored."""
+    _check_layout_and_heads(layout, num_heads=num_heads)
+    if query.ndim == 3 and num_heads and layout != "BHSD" and query.shape[2] % num_heads == 0:
+        split = query.reshape(*query.shape[:2], num_heads, query.shape[2] // num_heads)
+        return split, lambda output: lax.collapse(output, 2)
+    if query.ndim != 4:
+        raise ValueError(
+            f"query must be [B,S,H,D], or [B,S,H*D] with num_heads, got {query.shape} with "
+            f"num_heads={num_heads} and layout={layout!r}; one token has S = 1"
+        )
+    if _axis_order(query.shape, layout, num_heads) == "BSHD":
+        return query, lambda output: output
+    return query.swapaxes(1, 2), lambda output: output.swapaxes(1, 2)
 
 
 def _packed_heads(
@@ -162,9 +181,7 @@ def _check_heads(heads: int, kv_heads: int, dim: int, seen: str) -> None:
 def _check_layout_and_heads(layout: AxisOrder | None, **counts: int | None) -> None:
     if layout not in (None, "BSHD", "BHSD"):
         raise ValueError(f"layout must be 'BSHD' or 'BHSD', got {layout!r}")
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
-            raise ValueError(f"{name} must be a positive Python int (static in jit), got {count}")
+    check_sizes(**counts)
 
 
 def _check_dtypes(**arrays: Array) -> None:

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.core import dropout, pages, score
-from rlx_jax.core.mask import Interval, query_offset, visible_band
+from rlx_jax.core.integers import Integer
+from rlx_jax.core.mask import Band, Interval, query_offset, visible_band
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -13,27 +14,10 @@ _EACH_BATCH_ROW = (slice(None), None, None, None)
 
 def forward(problem: Problem, operands: Operands) -> Result:
     """Builds all `[B,H,Sq,Sk]` scores, in float32 or wider at the highest precision."""
-    geometry, dtype = problem.geometry, problem.accumulator_dtype
-    operands = pages.gathered(problem, operands)
-    band = visible_band(problem, operands, _EACH_BATCH_ROW)
-    queries = jnp.arange(geometry.query_length, dtype=jnp.int32).reshape(1, 1, -1, 1)
-    keys = jnp.arange(geometry.key_length, dtype=jnp.int32).reshape(1, 1, 1, -1)
-
-    def heads_first(array: Array, valid: Array) -> Array:
-        array = jnp.where(valid, array.swapaxes(1, 2).astype(dtype), 0)
-        return jnp.repeat(array, geometry.num_heads // array.shape[1], axis=1)
-
-    valid_keys = (keys < band.columns).swapaxes(2, 3)
-    query = heads_first(geometry.query.read(operands.qkv), queries < band.rows)
-    key = heads_first(geometry.key.read(operands.qkv), valid_keys)
-    value = heads_first(geometry.value.read(operands.qkv), valid_keys)
-
-    products = jnp.einsum("bhqd,bhkd->bhqk", query, key, precision=lax.Precision.HIGHEST)
-    placed = operands.query_positions
-    positions = queries if placed is None else placed[:, None, :, None]
-    logits = _logits(problem, operands, products, positions, keys)
-    logits = logits.masked(_visible(problem, operands, band.bounds(queries, positions), keys))
-    weights, residual = _softmax(logits.resolved(), operands.sinks)
+    geometry, operands = problem.geometry, pages.gathered(problem, operands)
+    band, queries, keys = _axes(problem, operands)
+    value = _heads_first(problem, geometry.value.read(operands.qkv), band.columns)
+    weights, residual = softmax(logits(problem, operands), operands.sinks)
     if (seeds := operands.dropout_seeds) is not None:
         query_hash = dropout.position_hash(seeds[:, :, 0, None, None], queries)
         key_hash = dropout.position_hash(seeds[:, :, 1, None, None], keys)
@@ -46,7 +30,34 @@ def forward(problem: Problem, operands: Operands) -> Result:
     return Result(output, residual.swapaxes(1, 2) if problem.return_residual else None)
 
 
-def _logits(
+def logits(problem: Problem, operands: Operands) -> Array:
+    """What the softmax takes: `[B,H,Sq,Sk]`, and `-inf` where a query does not see a key."""
+    geometry = problem.geometry
+    band, queries, keys = _axes(problem, operands)
+    query = _heads_first(problem, geometry.query.read(operands.qkv), band.rows)
+    key = _heads_first(problem, geometry.key.read(operands.qkv), band.columns)
+    products = jnp.einsum("bhqd,bhkd->bhqk", query, key, precision=lax.Precision.HIGHEST)
+    placed = operands.query_positions
+    positions = queries if placed is None else placed[:, None, :, None]
+    visible = _visible(problem, operands, band.bounds(queries, positions), keys)
+    return _scored(problem, operands, products, positions, keys).masked(visible).resolved()
+
+
+def _axes(problem: Problem, operands: Operands) -> tuple[Band, Array, Array]:
+    """The band, and the indices of the queries and keys, all shaped like the scores."""
+    queries = jnp.arange(problem.geometry.query_length, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    keys = jnp.arange(problem.geometry.key_length, dtype=jnp.int32).reshape(1, 1, 1, -1)
+    return visible_band(problem, operands, _EACH_BATCH_ROW), queries, keys
+
+
+def _heads_first(problem: Problem, array: Array, length: Integer) -> Array:
+    """`[B,H,S,D]` in the accumulator's dtype, with zeros past the length."""
+    valid = jnp.arange(array.shape[1], dtype=jnp.int32).reshape(1, 1, -1, 1) < length
+    array = jnp.where(valid, array.swapaxes(1, 2).astype(problem.accumulator_dtype), 0)
+    return jnp.repeat(array, problem.geometry.num_heads // array.shape[1], axis=1)
+
+
+def _scored(
     problem: Problem, operands: Operands, products: Array, positions: Array, keys: Array
 ) -> score.Logits:
     scale = problem.scale if operands.scale is None else operands.scale[_EACH_BATCH_ROW]
@@ -68,7 +79,7 @@ def _visible(problem: Problem, operands: Operands, bounds: Interval, keys: Array
     return visible
 
 
-def _softmax(logits: Array, sinks: Array | None) -> tuple[Array, Array]:
+def softmax(logits: Array, sinks: Array | None) -> tuple[Array, Array]:
     """Weights and log-sum-exp over the last axis, with finite gradients for an empty row."""
     keys = logits.shape[-1]
     if sinks is not None:

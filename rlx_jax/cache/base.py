@@ -1,0 +1,180 @@
+"""What both caches share: the lengths, the record of overflows, and the steps of an append."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool, Int32
+
+from rlx_jax import indices
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(ABC):
+    """An immutable pytree. Donate it to `jit` to have it updated in place."""
+
+    key: Array
+    value: Array
+    lengths: Int32[Array, " batch"]
+    # Set when an append does not fit, until the sequence is released.
+    overflowed: Bool[Array, " batch"]
+    # Of the last append: its padded width, and how many of its tokens were real.
+    chunk_width: Int32[Array, " batch"]
+    chunk_lengths: Int32[Array, " batch"]
+
+    @property
+    def batch(self) -> int:
+        return len(self.lengths)
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """The most tokens that one sequence can hold."""
+
+    def append(self, key: ArrayLike, value: ArrayLike, lengths: ArrayLike | None = None) -> Self:
+        """Adds the first `lengths[b]` tokens (by default all) of `[B,S,Hkv,D]` to each sequence.
+
+        A sequence without room raises. Under `jit` it keeps what it has and is marked
+        `overflowed`: it takes no more tokens, and its attention is NaN, until it is released.
+        """
+        key, value = self._checked_chunk(key, value)
+        width = key.shape[1]
+        lengths = np.full(self.batch, width) if lengths is None else self._per_sequence(lengths)
+        indices.check_range("lengths", lengths, 0, width, "the tokens in key and value")
+        if not width:
+            return self
+        cache = _append(self, key, value, jnp.asarray(lengths, jnp.int32))
+        if not indices.is_traced(cache.overflowed):
+            self._raise_if_refused(np.asarray(cache.overflowed), np.asarray(lengths))
+        return cache
+
+    def truncate(self, lengths: ArrayLike) -> Self:
+        """Keeps at most `lengths[b]` tokens of each sequence, as after rejecting a draft."""
+        lengths = self._per_sequence(lengths)
+        indices.check_range("lengths", lengths, 0, self.capacity, "the capacity")
+        return self._shortened(jnp.asarray(lengths, jnp.int32).clip(0, self.lengths))
+
+    def release(self, sequences: ArrayLike) -> Self:
+        """Empties sequences for reuse. Takes a boolean `[B]`, an index, or a list of indices."""
+        chosen = self._chosen(sequences)
+        cache = self._shortened(jnp.where(chosen, 0, self.lengths))
+        return replace(cache, overflowed=self.overflowed & ~chosen)
+
+    @abstractmethod
+    def _reserve(self, lengths: Array, width: int) -> tuple[Self, Bool[Array, " batch"]]:
+        """Finds room to grow by at most `width` to `lengths`, and says which sequences got it."""
+
+    @abstractmethod
+    def _locate(self, positions: Int32[Array, "batch tokens"]) -> tuple[Array, Array]:
+        """Indices into the first two axes of `key` and `value`."""
+
+    def _room(self) -> str:
+        return f"the capacity is {self.capacity}"
+
+    def _shortened(self, lengths: Array) -> Self:
+        width = jnp.where(lengths == self.lengths, self.chunk_width, 0)
+        return replace(self, lengths=lengths, chunk_width=width)
+
+    def _per_sequence(self, lengths: Any) -> indices.Indices:
+        return indices.integers("lengths", lengths, "[B]", (self.batch,))
+
+    def _chosen(self, sequences: Any) -> Array:
+        array = jnp.asarray(sequences) if indices.is_traced(sequences) else np.asarray(sequences)
+        if array.dtype == bool and array.shape == (self.batch,):
+            return jnp.asarray(array)
+        listed = array.reshape(-1) if array.size else np.zeros(0, np.int32)
+        listed = indices.integers("sequences", listed, "[n], or booleans of shape [B]", (None,))
+        indices.check_range("sequences", listed, 0, self.batch - 1, "the last sequence")
+        return jnp.isin(jnp.arange(self.batch, dtype=jnp.int32), jnp.asarray(listed, jnp.int32))
+
+    def _checked_chunk(self, key: ArrayLike, value: ArrayLike) -> tuple[Array, Array]:
+        key, value = jnp.asarray(key), jnp.asarray(value)
+        for name, chunk, stored in (("key", key, self.key), ("value", value, self.value)):
+            heads, dim = stored.shape[2:]
+            if chunk.shape != (self.batch, *key.shape[1:2], heads, dim):
+                raise ValueError(
+                    f"{name} must be [B,S,Hkv,D] = [{self.batch},S,{heads},{dim}] for this cache, "
+                    f"got key {key.shape} and value {value.shape}; one token has S = 1"
+                )
+            if chunk.dtype != stored.dtype:
+                raise ValueError(
+                    f"{name} is {chunk.dtype} but the cache holds {stored.dtype}; cast with astype"
+                )
+        return key, value
+
+    def _raise_if_refused(self, overflowed: np.ndarray, lengths: np.ndarray) -> None:
+        for row in np.flatnonzero(overflowed & (lengths > 0)):
+            why = "it overflowed before" if self.overflowed[row] else self._room()
+            raise ValueError(
+                f"cache overflow: sequence {row} holds {self.lengths[row]} tokens and cannot take "
+                f"{lengths[row]} more, since {why}; release sequences or create a larger cache"
+            )
+
+
+@jax.jit
+def _append[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
+    width = key.shape[1]
+    fits = ~cache.overflowed & (counts >= 0) & (counts <= width)
+    fits &= cache.lengths + counts <= cache.capacity
+    cache, granted = cache._reserve(cache.lengths + jnp.where(fits, counts, 0), width)
+    counts = jnp.where(fits & granted, counts, 0)
+
+    token = jnp.arange(width, dtype=jnp.int32)[None]
+    outer, inner = cache._locate(cache.lengths[:, None] + token)
+    outer = jnp.where(token < counts[:, None], outer, len(cache.key))  # Outside, so not written.
+
+    def write(stored: Array, chunk: Array) -> Array:
+        return stored.at[outer, inner].set(
+            chunk, mode="drop", unique_indices=True, wrap_negative_indices=False
+        )
+
+    return replace(
+        cache,
+        key=write(cache.key, key),
+        value=write(cache.value, value),
+        lengths=cache.lengths + counts,
+        overflowed=~(fits & granted),
+        chunk_width=jnp.full_like(counts, width),
+        chunk_lengths=counts,
+    )
+
+
+def empty_storage(
+    leading: tuple[int, int], heads: int, head_dim: int, value_dim: int | None, dtype: DTypeLike
+) -> tuple[Array, Array]:
+    indices.check_sizes(num_kv_heads=heads, head_dim=head_dim, value_dim=value_dim)
+    key, value = (
+        jnp.zeros((*leading, heads, dim), dtype) for dim in (head_dim, value_dim or head_dim)
+    )
+    return key, value
+
+
+def checked_storage(key: ArrayLike, value: ArrayLike, axes: str) -> tuple[Array, Array]:
+    key, value = jnp.asarray(key), jnp.asarray(value)
+    alike = key.ndim == 4 and key.shape[:-1] == value.shape[:-1] and key.dtype == value.dtype
+    if not (alike and key.size and jnp.issubdtype(key.dtype, jnp.floating)):
+        raise ValueError(
+            f"a cache's key and value must be {axes}, not empty and of one floating dtype, got "
+            f"{key.dtype}{list(key.shape)} and {value.dtype}{list(value.shape)}"
+        )
+    return key, value
+
+
+def initial_state(lengths: Any, batch: int, capacity: int) -> dict[str, Array]:
+    """The fields of `Cache` beside the storage, each a new buffer that can be donated."""
+    lengths = indices.integers("lengths", lengths, "[B]", (batch,))
+    indices.check_range("lengths", lengths, 0, capacity, "the capacity")
+    lengths = jnp.asarray(lengths, jnp.int32)
+    return {
+        "lengths": lengths.clip(0, capacity),
+        "overflowed": (lengths < 0) | (lengths > capacity),
+        "chunk_width": jnp.zeros_like(lengths),
+        "chunk_lengths": jnp.zeros_like(lengths),
+    }
