@@ -12,11 +12,21 @@ os.environ.setdefault("PJRT_NPROC", "8")
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="random cases for each backend")
     parser.addoption("--sweep-start", type=int, default=0, metavar="SEED", help="their first seed")
+    parser.addoption("--tpu-suite", action="store_true", help="only all cases on the TPU kernels")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tpu_suite: runs under --tpu-suite, in the TPU interpreter")
 
 
 def pytest_collection_modifyitems(config, items):
     import jax
 
-    if not getattr(jax.devices()[0], "compute_capability", "").startswith("9."):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    has_hopper = getattr(jax.devices()[0], "compute_capability", "").startswith("9.")
+
+    def is_wanted(item):
+        can_run = has_hopper or not item.get_closest_marker("gpu")
+        return can_run and bool(item.get_closest_marker("tpu_suite")) == config.option.tpu_suite
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)

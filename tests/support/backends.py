@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.accuracy import assert_accurate
 from tests.support.interpreter import interpret_gpu
+from tests.support.tpu import CHIP, interpret_tpu_in_small_tiles
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,6 +59,14 @@ INTERPRETER = Backend("mosaic_gpu_interpreted", "mosaic_gpu", "H100", interpret_
 # At least two tiles for each of an H100's 132 persistent blocks, and some get more.
 HOPPER = Backend("mosaic_gpu", "mosaic_gpu", "H100", marks=(pytest.mark.gpu,), tiles=300)
 XLA_ON_GPU = Backend("xla_on_gpu", "xla", marks=(pytest.mark.gpu,))
+# Joins every case that a tiled backend runs, but only under `--tpu-suite`.
+TPU = Backend(
+    "mosaic_tpu_interpreted",
+    "mosaic_tpu",
+    CHIP,
+    interpret_tpu_in_small_tiles,
+    marks=(pytest.mark.tpu_suite,),
+)
 
 TILED = (XLA, HOPPER)
 USUAL = (REFERENCE, *TILED)
@@ -68,7 +77,7 @@ EVERY = (*USUAL, INTERPRETER)
 def on(*backends):
     """Runs a test with each as its `backend`."""
     return pytest.mark.parametrize(
-        "backend", [pytest.param(x, id=x.name, marks=x.marks) for x in backends]
+        "backend", [pytest.param(x, id=x.name, marks=x.marks) for x in _with_tpu(backends)]
     )
 
 
@@ -82,6 +91,10 @@ def each_case(table):
     parameters = [
         pytest.param(backend, arguments, id=f"{name}-{backend.name}", marks=backend.marks)
         for name, (backends, arguments) in table.items()
-        for backend in backends
+        for backend in _with_tpu(backends)
     ]
     return pytest.mark.parametrize(("backend", "arguments"), parameters)
+
+
+def _with_tpu(backends):
+    return (*backends, TPU) if XLA in backends or HOPPER in backends else backends

@@ -1,0 +1,132 @@
+"""Feeds the shared score maths with the blocks, index arrays and scalars of one grid step."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.backends.tpu.launch import Inputs, Pass
+from rlx_jax.backends.tpu.schedule import Step
+from rlx_jax.core import dropout, score
+from rlx_jax.core.mask import query_offset, visible_band
+from rlx_jax.layout import Placement
+from rlx_jax.layout.blocks import HeadBlocks
+
+
+class Scores(NamedTuple):
+    """Of one head, `[queries, keys]`."""
+
+    capped: score.Logits
+    logits: score.Logits
+    keep: Array | None
+
+
+class Tile:
+    """A block of queries against a block of keys. Heads are numbered within the step."""
+
+    def __init__(
+        self, call: Pass, step: Step, refs: Inputs, key_block: Array, is_masked: bool
+    ) -> None:
+        self.call, self.step, self.refs, self.is_masked = call, step, refs, is_masked
+        self.problem, self.tiles, self.scalars = call.problem, call.tiles, step.scalars.operands
+        self.shape = (self.tiles.queries, self.tiles.keys)
+        self.first_key = key_block * self.tiles.keys
+        self.queries = step.query_block * self.tiles.queries + _iota((self.shape[0], 1), 0)
+        self.keys = self.first_key + _iota((1, self.shape[1]), 1)
+        placed = refs.query_positions
+        self.positions = self.queries if placed is None else column(placed[0])
+        self.band = visible_band(self.problem, self.scalars, step.batch) if is_masked else None
+        self._visible = self._visible_to_all_heads()
+
+    def heads_of(self, kv_head: int) -> range:
+        count = self.tiles.heads // self.tiles.kv_heads
+        return range(kv_head * count, (kv_head + 1) * count)
+
+    def query_rows(self, placement: Placement, ref: Any, head: int) -> Array:
+        return ref[HeadBlocks(placement, self.tiles.heads).head(head)]
+
+    def key_rows(
+        self, placement: Placement, refs: tuple, kv_head: int, cleaned: bool = True
+    ) -> Array:
+        """K or V. If `cleaned`, with zeros past the length: a weight of 0 does not cancel NaN."""
+        head = HeadBlocks(placement, self.tiles.kv_heads).head(kv_head)
+        rows = jnp.concatenate([ref[head] for ref in refs])
+        has_tail = self.scalars.key_lengths is not None or placement.length % self.tiles.keys
+        if self.band is None or not (cleaned and has_tail):
+            return rows
+        return zero_unless(_iota(rows.shape, 0) < self.band.columns - self.first_key, rows)
+
+    def matmul(self, left: Array, right: Array, right_axis: int) -> Array:
+        """Contracts the last axis of `left`, which is rounded to the dtype of `right`."""
+        precision = lax.Precision.DEFAULT
+        if right.dtype == jnp.float32:  # The default would round it to bfloat16.
+            is_highest = self.problem.precision == lax.Precision.HIGHEST
+            precision = lax.Precision.HIGHEST if is_highest else lax.Precision.HIGH
+        axes = (((1,), (right_axis,)), ((), ()))
+        return lax.dot_general(left.astype(right.dtype), right, axes, precision, jnp.float32)
+
+    def scores(self, head: int, products: Array) -> Scores:
+        scale: Any = self.problem.scale
+        if scale is None:
+            scale = jnp.full(self.keys.shape, self.scalars.scale[self.step.batch])
+        capped = score.scaled(products, scale, self.problem.softcap)
+        bias = alibi = None
+        if self.refs.bias is not None:
+            bias = self._read(self.refs.bias, head, jnp.float32)
+        if (slopes := self.scalars.alibi_slopes) is not None:
+            alibi = self.alibi(slopes[head_index(self.step, head)])
+        visible = self._visible
+        if visible is not None and self.refs.mask is not None:
+            visible &= self._read(self.refs.mask, head, jnp.int32) != 0
+        return Scores(capped, score.biased(capped, bias, alibi).masked(visible), self._keep(head))
+
+    def alibi(self, slope: Array) -> Array:
+        positions = self.positions + query_offset(self.problem, self.scalars, self.step.batch)
+        return score.alibi(jnp.full(self.keys.shape, slope), positions, self.keys)
+
+    def _visible_to_all_heads(self) -> Array | None:
+        if self.band is None:
+            return None
+        start, stop = self.band.bounds(self.queries, self.positions)
+        keys = jnp.broadcast_to(self.keys, self.shape)
+        conditions = [keys < stop] if self.band.low is None else [keys < stop, start <= keys]
+        if self.refs.query_segments is not None:
+            conditions.append(column(self.refs.query_segments[0]) == self.refs.key_segments[...])
+        return reduce(and_, conditions)
+
+    def _keep(self, head: int) -> Array | None:
+        if (seeds := self.scalars.dropout_seeds) is None:
+            return None
+
+        def hashed(side: int, index: Array) -> Array:
+            seed = jnp.full(index.shape, seeds[*head_index(self.step, head), side])
+            return dropout.position_hash(seed.astype(jnp.uint32), index)
+
+        return dropout.kept(
+            hashed(0, self.queries), hashed(1, self.keys), self.problem.dropout_rate
+        )
+
+    def _read(self, ref: Any, head: int, dtype: Any) -> Array:
+        return jnp.broadcast_to(ref[head if ref.shape[0] > 1 else 0].astype(dtype), self.shape)
+
+
+def head_index(step: Step, head: int) -> tuple[Array, Array]:
+    """Where a head of this step is in a `[batch, heads]` table."""
+    return step.batch, step.head_block * step.tiles.heads + head
+
+
+def column(vector: Array) -> Array:
+    return jnp.expand_dims(vector, -1)
+
+
+def zero_unless(condition: Array, values: Array) -> Array:
+    """Selects in float32, as chips before v6e have no narrower vector arithmetic."""
+    return jnp.where(condition, values.astype(jnp.float32), 0.0).astype(values.dtype)
+
+
+def _iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
