@@ -1,0 +1,314 @@
+"""`attention_fn` and our module against Flax's own, in NNX and in Linen."""
+
+import functools
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import rlx_jax
+from rlx_jax.flax import MultiHeadAttention, attention_fn
+from tests.test_fuse import equations, packed_passes
+
+B, S, H, D, F = 2, 5, 4, 4, 16
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def float_mask(*shape):
+    """Flax's kind, in which no row is empty."""
+    mask = (normal(*shape, seed=7) > 0).astype(np.float32)
+    mask[..., 0] = 1
+    return mask
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    chex.assert_trees_all_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def built(kind=nnx.MultiHeadAttention, heads=H, features=F, **settings):
+    """Every parameter is random, biases too, and the same for all kinds."""
+    module = nnx.eval_shape(lambda: kind(heads, features, rngs=nnx.Rngs(0), **settings))
+    for seed, (_, parameter) in enumerate(nnx.to_flat_state(nnx.state(module, nnx.Param))):
+        parameter.set_value(jnp.asarray(normal(*parameter.shape, seed=seed) * features**-0.5))
+    return module
+
+
+def results(module, *inputs, **arguments):
+    """The output, and the gradients of the parameters and the inputs."""
+
+    def loss(module, inputs):
+        output = module(*inputs, decode=False, **arguments)
+        return jnp.sin(output).sum(), output
+
+    (gradients, d_inputs), output = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(module, inputs)
+    return output, nnx.to_pure_dict(nnx.state(gradients)), d_inputs
+
+
+X = normal(B, S, F)
+CASES = {
+    "float mask": ({}, (X,), {"mask": float_mask(B, 1, S, S)}),
+    "causal grouped heads": ({"num_kv_heads": 2, "use_bias": False}, (X,), {"is_causal": True}),
+    "cross attention with QK norm": (
+        {"in_kv_features": 6, "out_features": 3, "normalize_qk": True},
+        (X[0], normal(7, 6, seed=1), normal(7, 6, seed=2)),
+        {},
+    ),
+    "batch axes": ({}, (normal(3, 2, S, F),), {"mask": float_mask(3, 2, 1, S, S)}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_module_and_attention_fn_match_nnx(name):
+    settings, inputs, arguments = CASES[name]
+    stock = built(**settings)
+    expected = results(stock, *inputs, **arguments)
+    assert_close(results(MultiHeadAttention.from_flax(stock), *inputs, **arguments), expected)
+    output = built(attention_fn=attention_fn, **settings)(*inputs, decode=False, **arguments)
+    assert_close(output, expected[0])
+
+
+def test_masks_and_options_broadcast_over_any_batch_axes():
+    qkv = [normal(2, 3, 2, S, H, D, seed=seed) for seed in range(3)]
+    mask, bias = float_mask(2, 1, 1, 1, S, S), normal(3, 1, H, S, S)
+    lengths = np.arange(12).reshape(2, 3, 2) % S + 1
+    within = np.arange(S) < lengths[..., None, None, None]
+    expected = jax.jit(linen.dot_product_attention)(*qkv, bias, mask * within)
+    assert_close(attention_fn(*qkv, bias, mask, key_value_seq_lengths=lengths), expected)
+
+
+def test_dtype_is_that_of_flax():
+    query = jax.ShapeDtypeStruct((B, S, H, D), jnp.bfloat16)
+    key = jax.ShapeDtypeStruct((B, S, H, D), jnp.float32)
+    for dtype, expected in ((None, jnp.float32), (jnp.float16, jnp.float16)):
+        function = functools.partial(attention_fn, dtype=dtype)
+        assert jax.eval_shape(function, query, key, key).dtype == expected
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_dropout_is_shared_by_all_rows_and_heads_only_if_broadcast(broadcast):
+    # With equal scores and one-hot values, the output is the pattern.
+    zeros, values = np.zeros((2, 2, 16, 2, 16), np.float32), np.eye(16, dtype=np.float32)[:, None]
+    drop = functools.partial(
+        attention_fn, zeros, zeros, zeros + values, broadcast_dropout=broadcast, dropout_rate=0.25
+    )
+    weights = np.moveaxis(drop(dropout_rng=jax.random.key(0)), -2, -3).reshape(8, -1)
+    assert_close(np.unique(weights.round(6)), np.array([0, 1 / 16 / 0.75], np.float32))
+    assert len(np.unique(weights, axis=0)) == (1 if broadcast else 8)
+    assert 0.15 < (weights == 0).mean() < 0.35
+    assert_close(drop(deterministic=True), zeros + 1 / 16)
+
+
+def test_the_module_draws_new_dropout_in_training_and_none_in_evaluation():
+    stock = nnx.MultiHeadAttention(H, F, dropout_rate=0.5, decode=False, rngs=nnx.Rngs(0))
+    module = MultiHeadAttention.from_flax(stock)
+    stock.attention_fn = attention_fn
+    module.train()
+    first, second = module(X), module(X)
+    assert not np.allclose(first, second)
+    assert_close(first, stock(X, deterministic=False))
+    module.eval()
+    assert_close(module(X), stock(X, deterministic=True))
+
+
+def test_nnx_sows_the_weights():
+    def sown(module):
+        call = functools.partial(type(module).__call__, decode=False, sow_weights=True)
+        run = nnx.capture(call, nnx.Intermediate)
+        output, intermediates = run(module, X, mask=float_mask(B, 1, S, S), is_causal=True)
+        return output, jax.tree.leaves(intermediates)
+
+    expected = jax.jit(sown)(built(num_kv_heads=2))
+    assert expected[1][0].shape == (B, H, S, S)
+    assert_close(jax.jit(sown)(built(MultiHeadAttention, num_kv_heads=2)), expected)
+
+
+def test_linen_masks_and_sows():
+    inputs, mask = normal(3, 2, S, F), linen.make_causal_mask(np.ones((3, 1, S)))
+    variables = {"params": nnx.to_pure_dict(nnx.state(built()))}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(function):
+        module = linen.MultiHeadDotProductAttention(H, attention_fn=function)
+        return module.apply(variables, inputs, mask=mask, sow_weights=True, mutable="intermediates")
+
+    assert_close(run(attention_fn), run(linen.dot_product_attention))
+
+
+def test_flax_decodes_through_attention_fn():
+    module = built(attention_fn=attention_fn)
+    expected = module(X, decode=False, is_causal=True)
+    module.init_cache(X.shape)
+    tokens = [X[:, i : i + 1] for i in range(S)]
+    assert_close(np.concatenate([module(x, decode=True) for x in tokens], 1), expected)
+
+    decoder = linen.MultiHeadDotProductAttention(H, attention_fn=attention_fn, decode=True)
+    empty = jax.eval_shape(decoder.init, jax.random.key(0), X)["cache"]
+    state = {"cache": jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), empty)}
+    parameters = {"params": nnx.to_pure_dict(nnx.state(module, nnx.Param))}
+    for index, token in enumerate(tokens):
+        output, state = decoder.apply(parameters | state, token, mutable="cache")
+        assert_close(output[:, 0], expected[:, index])
+
+
+class FusedAttention(linen.Module):
+    """The Linen recipe of docs/flax.md."""
+
+    num_heads: int
+
+    @linen.compact
+    def __call__(self, inputs, **options):
+        features = inputs.shape[-1]
+        heads = (3, self.num_heads, features // self.num_heads)
+        qkv = linen.DenseGeneral(heads, name="qkv")(inputs)
+        attended = rlx_jax.packed_attention(qkv, **options)
+        return linen.DenseGeneral(features, axis=(-2, -1), name="out")(attended)
+
+
+def test_the_linen_recipe_takes_over_trained_parameters():
+    trained = nnx.to_pure_dict(nnx.state(built()))
+    parts = (trained[name] for name in ("query", "key", "value"))
+    qkv = jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=-3), *parts)
+    output = jax.jit(FusedAttention(H).apply)({"params": {"qkv": qkv, "out": trained["out"]}}, X)
+    expected = jax.jit(linen.MultiHeadDotProductAttention(H).apply)({"params": trained}, X)
+    assert_close(output, expected)
+
+
+def test_the_stored_parameters_never_change():
+    """Checkpoints hold these names and shapes, so every later release must keep them."""
+    sizes = {"qkv_features": 12, "out_features": 7, "num_kv_heads": 2, "in_kv_features": 5}
+    module = built(MultiHeadAttention, normalize_qk=True, **sizes)
+    assert jax.tree.map(jnp.shape, nnx.to_pure_dict(nnx.state(module))) == {
+        "query": {"kernel": (16, 4, 3), "bias": (4, 3)},
+        "key": {"kernel": (5, 2, 3), "bias": (2, 3)},
+        "value": {"kernel": (5, 2, 3), "bias": (2, 3)},
+        "out": {"kernel": (4, 3, 7), "bias": (7,)},
+        "query_ln": {"scale": (3,)},
+        "key_ln": {"scale": (3,)},
+    }
+
+
+def test_self_attention_is_one_matmul_into_packed_attention():
+    module = built(MultiHeadAttention, num_kv_heads=2)
+    assert packed_passes(module, X) == [True]
+    names = [equation.primitive.name for equation in equations(jax.make_jaxpr(module)(X))]
+    assert names.count("dot_general") == 2 and "slice" not in names
+
+
+def test_a_replaced_projection_is_called():
+    class Bounded(nnx.LinearGeneral):
+        def __call__(self, inputs, out_sharding=None):
+            return jnp.tanh(super().__call__(inputs))
+
+    stock = built(decode=False)
+    stock.value.__class__ = Bounded
+    assert_close(jax.jit(MultiHeadAttention.from_flax(stock))(X), jax.jit(stock)(X))
+
+
+def rotary(query, key, positions):
+    rotate = jax.vmap(jax.vmap(nnx.RoPE(), (1, None), 1))
+    return rotate(query, positions), rotate(key, positions)
+
+
+def test_a_hook_stands_in_for_flax_rotary_embeddings():
+    with_rope = functools.partial(nnx.nn.attention.dot_product_attention_with_rope, rope=nnx.RoPE())
+    stock = built(attention_fn=with_rope, normalize_qk=True, decode=False)
+    module = MultiHeadAttention.from_flax(stock, hook=rotary)
+    assert_close(jax.jit(module)(X), jax.jit(stock)(X))
+
+
+@pytest.mark.parametrize("paging", [{}, {"page_size": 2}])
+def test_padded_prefill_and_decode_equal_one_causal_call(paging):
+    options = {"local_window_size": 2, "softcap": 3.0}
+    module = built(MultiHeadAttention, num_kv_heads=2, hook=rotary, options=options)
+    expected = np.asarray(jax.jit(lambda x: module(x, is_causal=True))(X))
+    module.init_cache(X.shape, **paging)
+    decode = nnx.jit(lambda module, x, lengths: module(x, decode=True, query_seq_lengths=lengths))
+    lengths, rows = np.array([3, 1]), np.arange(B)
+    prefilled = decode(module, X[:, :3], lengths)
+    assert_close((prefilled[0], prefilled[1, :1]), (expected[0, :3], expected[1, :1]))
+    for position in (lengths, lengths + 1):
+        output = decode(module, X[rows, position, None], np.ones(B, int))
+        assert_close(output[:, 0], expected[rows, position])
+    assert isinstance(module.cache.get_value(), rlx_jax.PagedKVCache) == bool(paging)
+
+
+def test_from_flax_goes_on_decoding_and_leaves_the_original():
+    stock = built(decode=True, attention_fn=attention_fn)
+    stock.init_cache(X.shape)
+    stock(X[:, :1])
+    module = MultiHeadAttention.from_flax(stock)
+    assert_close(module(X[:, 1:2]), stock(X[:, 1:2]))
+    assert type(stock) is nnx.MultiHeadAttention and module.out is not stock.out
+
+
+def test_the_transform_refuses_to_lose_a_modules_random_state():
+    module = MultiHeadAttention(H, F, dropout_rate=0.5, rngs=nnx.Rngs(0))
+    fused = rlx_jax.fuse.fuse_packed_qkv(lambda module, **mode: module(X, **mode))
+    assert fused.report(module, deterministic=True) == []
+    with pytest.raises(ValueError, match="changes one of its arguments"):
+        fused(module, deterministic=False)
+
+
+def ours(**settings):
+    return built(MultiHeadAttention, **settings)
+
+
+Q = normal(B, S, H, D)
+BAD = {
+    "did you mean 'softcap'": lambda: attention_fn(Q, Q, Q, soft_cap=1.0),
+    "layout is no option": lambda: attention_fn(Q, Q, Q, layout="BHSD"),
+    "same batch axes": lambda: attention_fn(Q, Q[0], Q[0]),
+    "does not broadcast to the batch": lambda: attention_fn(*[Q[None]] * 3, mask=np.ones([3] * 5)),
+    "needs a key": lambda: attention_fn(Q, Q, Q, dropout_rate=0.1),
+    "qk_attn_weights_einsum": lambda: attention_fn(Q, Q, Q, qk_attn_weights_einsum=jnp.einsum),
+    "query's position": lambda: attention_fn(Q[:, :1], Q, Q, mask=Q[0, :, 0, 0], is_causal=True),
+    "takes no attention_fn": lambda: ours(attention_fn=attention_fn),
+    "pass the array sinks": lambda: ours(options={"sinks": np.zeros(H)}),
+    "dropout_rate is no option": lambda: ours()(X, dropout_rate=0.1),
+    "features, got": lambda: ours()(X[..., :3]),
+    "inputs_v needs inputs_k": lambda: ours()(X, inputs_v=X),
+    "needs deterministic": lambda: ours(dropout_rate=0.1)(X),
+    "call init_cache": lambda: ours()(X, decode=True),
+    "this module has none": lambda: ours()(X, input_positions=np.arange(S)),
+    "would be lost": lambda: MultiHeadAttention.from_flax(built(attention_fn=jnp.add)),
+    "nnx.MultiHeadAttention itself": lambda: MultiHeadAttention.from_flax(ours()),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        BAD[message]()
+
+
+def test_importing_rlx_jax_does_not_import_flax():
+    program = "import sys, rlx_jax; assert 'flax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dim", "kv_heads", "tolerance"),
+    [(jnp.float32, 8, 25, 8, 3e-3), (jnp.bfloat16, 4, 64, 2, 3e-2)],
+)
+def test_on_the_gpu(dtype, heads, dim, kv_heads, tolerance):
+    sizes = {"heads": heads, "features": heads * dim, "num_kv_heads": kv_heads}
+    inputs, mask = normal(4, 191, heads * dim), float_mask(4, 1, 1, 191)
+    with jax.default_matmul_precision("highest"):
+        output, _, (gradient,) = results(built(**sizes), inputs, mask=mask)
+    for kind in (
+        MultiHeadAttention,
+        functools.partial(nnx.MultiHeadAttention, attention_fn=attention_fn),
+    ):
+        actual, _, (d_inputs,) = results(built(kind, dtype=dtype, **sizes), inputs, mask=mask)
+        for array, expected in ((actual, output), (d_inputs, gradient)):
+            error = np.linalg.norm(np.float32(array) - expected) / np.linalg.norm(expected)
+            assert error < tolerance
