@@ -81,11 +81,21 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
     if banded or any(mask is not None for mask in masks):
         rows = side = _skipping_side(problem, limits, math.isqrt(fewest_per_head))
+        if operands.key_segments is not None or _is_cache(operands):
+            # The stored length says nothing of the real ones, and must not set their cost.
+            rows = side = min(side, 4 * limits.shortest_side)
     else:
         side = limits.longest_side
         rows = max(side, limits.elements // (all_heads * min(side, keys)))
     # With few queries, as in decoding, only more keys can fill a step.
-    return rows, _even(keys, max(side, fewest_per_head // min(rows, queries))), False
+    per_key = min(rows, queries)
+    if _is_cache(operands):  # Loading counts as work too, which keeps the unused part short.
+        per_key += geometry.head_dim // (4 * geometry.group)
+    return rows, _even(keys, max(side, fewest_per_head // per_key)), False
+
+
+def _is_cache(operands: Operands) -> bool:
+    return operands.key_lengths is not None and operands.query_offset is not None
 
 
 def _skipping_side(problem: Problem, limits: _Limits, filling: int) -> int:

@@ -1,0 +1,224 @@
+"""Both caches against the oracle on the whole sequences, and what happens when they run out."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rlx_jax import KVCache, PagedKVCache, cached_attention, dot_product_attention
+from tests.support.accuracy import assert_accurate
+from tests.support.backends import HOPPER, XLA, on
+from tests.support.calls import normal, random_call, slopes
+
+both = pytest.mark.parametrize("kind", [KVCache, PagedKVCache])
+
+
+def step(cache, query, key, value, lengths=None, **options):
+    cache = cache.append(key, value, lengths)
+    return cache, cached_attention(query, cache, **options)
+
+
+compiled_step = jax.jit(step)
+
+
+def count_up(cache, first, lengths, run=compiled_step):
+    """Appends 20 tokens valued from `first` up. The output is the mean of a sequence's values."""
+    values = np.tile(np.arange(first, first + 20, dtype=np.float32)[:, None, None], (2, 1, 1, 1))
+    cache, output = run(cache, 0 * values[:, :1], values, values, np.array(lengths))
+    return cache, output.ravel().tolist()
+
+
+def tiny(kind, **options):
+    return kind.create(2, 36, 1, 1, jnp.float32, **options)
+
+
+@both
+@on(XLA, HOPPER)
+def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
+    chunks = np.array([[150, 0, 37], [150, 150, 1], [140, 3, 150]])
+    steps = np.array([[1, 1, 0], [1, 0, 1], [1, 1, 1]])
+    totals = (chunks.sum(0) + steps.sum(0)).tolist()
+    lengths = {"query_seq_lengths": totals, "key_value_seq_lengths": totals}
+    rule = {
+        "local_window_size": 300,
+        "softcap": 9.0,
+        "sinks": normal("H"),
+        "alibi_slopes": slopes(),
+    }
+    call = random_call(600, batch=3, heads=4, kv_heads=2, is_causal=True, **rule, **lengths)
+    options = {name: call.options[name] for name in rule}
+    cache = kind.create(3, 1100, 2, 64, jnp.bfloat16)
+    cache = replace(cache, key=cache.key + jnp.nan, value=cache.value + jnp.nan)
+
+    def advance(cache, chunk):
+        return step(cache, *chunk, implementation=backend.implementation, **options)
+
+    decode = jax.jit(partial(jax.lax.scan, advance), donate_argnums=0)
+    output, done = np.zeros_like(call.query), np.zeros(3, int)
+    for counts in (chunks, steps):
+        token = np.arange(counts.max())
+        positions = (done + counts.cumsum(0) - counts)[..., None] + token
+        rows, real = np.broadcast_arrays(np.arange(3)[:, None], token < counts[..., None])
+        qkv = [array[rows, positions] for array in (call.query, call.key, call.value)]
+        for array in qkv:
+            array[~real] = np.nan
+        cache, outputs = decode(cache, (*qkv, counts))
+        outputs, done = np.asarray(outputs), done + counts.sum(0)
+        output[rows[real], positions[real]] = outputs[real]
+        assert not outputs[~real].any()
+    assert cache.lengths.tolist() == totals
+    assert_accurate({"output": output[None]}, call)
+
+
+@both
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_donated_step_holds_no_copy_of_the_cache(kind, platform):
+    cache = jax.eval_shape(lambda: kind.create(2, 2**18, 2, 64, jnp.bfloat16))
+    token = jax.ShapeDtypeStruct((2, 1, 2, 64), jnp.bfloat16)
+    with jax.default_device(platform):
+        run = jax.jit(partial(step, implementation="xla"), donate_argnums=0)
+        memory = run.lower(cache, token, token, token).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= 4 * cache.key.size
+    # An accelerator takes larger steps, and here one step is the whole cache.
+    assert platform == "gpu" or memory.temp_size_in_bytes < cache.key.size / 20
+
+
+@both
+def test_overflow_under_jit_keeps_the_tokens_and_gives_nan_until_release(kind):
+    full, _ = count_up(tiny(kind), 0, [20, 3])
+    cache, means = count_up(full, 3, [17, 2])
+    assert cache.overflowed.tolist() == [True, False] and cache.lengths.tolist() == [20, 5]
+    np.testing.assert_allclose(means, [np.nan, 2])
+    assert (cache.value != full.value).sum() == 2
+    cache, means = count_up(cache, 0, [1, 0])
+    assert np.isnan(means[0]) and cache.lengths.tolist() == [20, 5]
+    cache, means = count_up(jax.jit(lambda cache: cache.release(0))(cache), 5, [3, 1])
+    np.testing.assert_allclose(means, [6, 2.5])
+    # Traced lengths that the chunk cannot supply are recorded too.
+    assert count_up(cache, 0, [21, -1])[0].overflowed.all()
+    np.testing.assert_allclose(count_up(full, 20, [16, 0])[1], [17.5, 1])
+    with pytest.raises(ValueError, match="sequence 0 holds 20 tokens and cannot take 17"):
+        count_up(full, 0, [17, 2], run=step)
+
+
+def test_pages_return_to_the_pool():
+    cache, _ = count_up(tiny(PagedKVCache, num_pages=3), 0, [20, 16])
+    assert cache.num_free_pages == 0
+    with pytest.raises(ValueError, match=r"sequence 1 .* 0 free pages"):
+        count_up(cache, 0, [1, 1], run=step)
+    np.testing.assert_allclose(count_up(cache, 20, [1, 1])[1], [10, np.nan])
+
+    shorten = jax.jit(lambda cache, *changes: cache.truncate(changes[0]).release(changes[1]))
+    cache = shorten(cache, np.array([11, 30]), np.array([False, False]))
+    cache, means = count_up(cache, 16, [0, 5])
+    np.testing.assert_allclose(means, [5, 10])
+    assert cache.page_table.tolist() == [[0, -1, -1], [2, 1, -1]]
+    cache = shorten(cache, cache.lengths, np.array([True, True]))
+    assert cache.num_free_pages == 3 and sorted(cache.free_pages.tolist()) == [0, 1, 2]
+    assert (np.asarray(cache.page_table) == -1).all()
+
+
+def test_a_user_table_shares_pages_and_is_never_left():
+    pool = np.arange(64, dtype=np.float32).reshape(4, 16, 1, 1)
+
+    @jax.jit
+    def run(table, *chunk):
+        return step(PagedKVCache.from_arrays(pool, pool, table, [16, 16]), *chunk)
+
+    cache, means = count_up(np.array([[0, 3], [0, 1]]), 16, [3, 1], run)
+    np.testing.assert_allclose(means, [9, 8], rtol=1e-6)
+    assert cache.value[3, :4].ravel().tolist() == [16, 17, 18, 51]
+    for table in ([[0, -1], [0, 4]], [[-7, 3], [2**30, 1]]):
+        cache, means = count_up(np.array(table), 99, [3, 1], run)
+        assert np.isnan(means).all()
+        np.testing.assert_array_equal(cache.value, pool)
+
+
+def paged_call():
+    call = random_call(3, 32, dim=4, dtype="float32")
+    table, lengths = np.array([[2, 0], [3, 1]]), np.array([32, 18])
+
+    def paged(query, key, value, **options):
+        pools = (x.reshape(4, 16, 2, 4)[np.argsort(table.ravel())] for x in (key, value))
+        return cached_attention(query, PagedKVCache.from_arrays(*pools, table, lengths), **options)
+
+    plain = {"is_causal": True, "query_offset": lengths - 3, "key_value_seq_lengths": lengths}
+    return call, paged, partial(dot_product_attention, implementation="reference", **plain)
+
+
+def test_pages_work_under_vmap_and_grad():
+    call, *functions = paged_call()
+
+    def transformed(attend):
+        queries, keys = (jnp.stack([x, -x]) for x in (call.query, call.key))
+        gradient = jax.grad(lambda *qkv: (attend(*qkv) * call.d_output).sum(), (0, 1, 2))
+        return (
+            jax.vmap(attend, (0, 0, None))(queries, keys, call.value),
+            *jax.vmap(gradient, (0, None, None))(queries, call.key, call.value),
+        )
+
+    results = (jax.jit(partial(transformed, attend))() for attend in functions)
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_other_query_layouts_a_mask_and_the_residual():
+    call, paged, plain = paged_call()
+    options = {
+        "mask": np.arange(32) % 3 > 0,
+        "return_residual": True,
+        "implementation": "reference",
+    }
+
+    @jax.jit
+    def run(query, *cached):
+        flat, residual = paged(query.reshape(2, 3, 8), *cached, num_heads=2, **options)
+        swapped, _ = paged(query.swapaxes(1, 2), *cached, layout="BHSD", **options)
+        return flat, swapped, residual, plain(query, *cached, **options)
+
+    flat, swapped, residual, expected = jax.device_get(run(call.query, call.key, call.value))
+    np.testing.assert_allclose(flat, expected[0].reshape(2, 3, 8), atol=1e-6)
+    np.testing.assert_allclose(swapped, expected[0].swapaxes(1, 2), atol=1e-6)
+    np.testing.assert_allclose(residual, expected[1], atol=1e-6)
+
+
+@both
+def test_strict_promotion_and_64_bit_integers(kind):
+    def run(token, lengths):
+        cache, output = step(tiny(kind), token, token, token, lengths, query_seq_lengths=lengths)
+        return cache.truncate(lengths).release([1]), output
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        cache, _ = jax.eval_shape(run, np.ones((2, 3, 1, 1), np.float32), np.array([1, 2]))
+        assert cache.lengths.dtype == np.int32
+        assert jax.tree.leaves(cache) == jax.tree.leaves(jax.eval_shape(lambda: tiny(kind)))
+
+
+TOKEN, POOL = np.ones((2, 1, 1, 1), np.float32), np.ones((4, 16, 1, 1), np.float32)
+BAD = {
+    "capacity must be a positive": lambda _: KVCache.create(2, 0, 1, 1, jnp.float32),
+    "page_size must be a positive": lambda _: tiny(PagedKVCache, page_size=0),
+    "floating dtype": lambda _: KVCache.create(2, 4, 1, 1, jnp.int8),
+    "one token has S = 1": lambda cache: cache.append(TOKEN[:, 0], TOKEN[:, 0]),
+    r"value must be \[B,S": lambda cache: cache.append(TOKEN, TOKEN.repeat(2, 1)),
+    "the cache holds float32": lambda cache: cache.append(np.float16(TOKEN), TOKEN),
+    "lengths must lie from 0 to 1": lambda cache: cache.append(TOKEN, TOKEN, [1, 2]),
+    r"shape \[B\]": lambda cache: cache.append(TOKEN, TOKEN, [1]),
+    "the last sequence": lambda cache: cache.release(2),
+    "last page.*got 4": lambda _: PagedKVCache.from_arrays(POOL, POOL, [[0, 4]], [3]),
+    "within the lengths": lambda _: PagedKVCache.from_arrays(POOL, POOL, [[0, -1]], [17]),
+    "the capacity.*got 17": lambda _: KVCache.from_arrays(POOL, POOL, [1, 1, 1, 17]),
+    "one batch size": lambda cache: cached_attention(TOKEN[:1], cache),
+    r"query must be \[B,S,H,D\]": lambda cache: cached_attention(TOKEN[:, 0], cache),
+    "no meaning here": lambda cache: cached_attention(TOKEN, cache, query_offset=3),
+    "must be a KVCache": lambda _: cached_attention(TOKEN, POOL),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_names_its_cause(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        BAD[message](tiny(KVCache))
