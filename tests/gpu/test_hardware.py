@@ -63,6 +63,7 @@ def instructions(function, *arguments):
     """The (opcode, number of elements) of each array that the compiled program makes."""
     text = jax.jit(function).lower(*arguments).compile().as_text()
     assert "mosaic_gpu" in text
+    text = text[text.index("ENTRY") :]  # What happens inside a fusion never reaches memory.
     return [
         (opcode, math.prod(map(int, re.findall(r"\d+", shape))))
         for shape, opcode in re.findall(r"= \w+\[([\d,]*)\]\S* ([\w-]+)\(", text)
@@ -93,6 +94,6 @@ def test_nothing_is_copied_around_the_kernels(shapes, options):
     assert [x for x in instructions(forward, arrays) if x[0] not in free and x[1] > 256] == []
     # The backward pass may clear and convert a float32 dQ, and rearrange per-row statistics.
     d_output = jax.eval_shape(forward, arrays)
-    moves = {"copy", "transpose", "concatenate", "pad"}
     made = instructions(backward, arrays, d_output)
-    assert [x for x in made if x[0] in moves and x[1] >= d_output.size / 8] == []
+    large = [x for x in made if x[0] not in free and x[1] >= d_output.size / 8]
+    assert len(large) <= (0 if len(arrays) == 1 else 2)

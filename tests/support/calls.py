@@ -79,7 +79,7 @@ class Call:
         traced = {name: value for name, value in self.options.items() if _is_array(value)}
         static = {name: value for name, value in self.options.items() if name not in traced}
         static |= layout | {"implementation": implementation}
-        varied = {name: traced.pop(name) for name in DIFFERENTIABLE if name in traced}
+        varied = {name: traced.pop(name) for name in self._varied(implementation) if name in traced}
         cotangent = self._store(self.d_output)
         if self.d_residual is not None:
             cotangent = cotangent, self.d_residual[0 if "unbatched" in self.storage else ...]
@@ -127,6 +127,14 @@ class Call:
                     gradient.dtype
                 )
         return arrays
+
+    def _varied(self, implementation):
+        """The Hopper kernels leave some gradients to the row-wise path."""
+        if implementation != "mosaic_gpu":
+            return DIFFERENTIABLE
+        per_key = np.shape(self.options.get("bias"))[-1:] == self.key.shape[1:2]
+        takes_bias = per_key and not self.options.get("reproducible_grad")
+        return ("scale", "sinks", *["bias"] * takes_bias)
 
     def _has_batch(self, name):
         array = next(iter(jax.tree.leaves(self.options[name])), None)

@@ -305,7 +305,9 @@ def _copy_smem_to_gmem(*, token, thread, predicate, reduction_op, **copy):
         check = functools.partial(callbacks.get_races().check_read, thread, clock.async_smem_clock)
         check(*source, copy["source_info"])
         check(key, window, copy["source_info"])
-        _add((key, window), _read(source, thread).reshape(window.shape), thread)
+        shape, values = memory.buffer_shape_and_dtype(key).shape, _read(source, thread)
+        if inside := callbacks._clip_store_to_shape(window, values.reshape(window.shape), shape):
+            _add((key, inside[0]), inside[1], thread)
     # A skipped copy still commits a group, which `wait_smem_to_gmem` counts.
     memory.add_copy_smem_to_gmem_clocks(thread, clock, clock)
     return token

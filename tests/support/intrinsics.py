@@ -26,33 +26,39 @@ def multiply(thread, closure, right, lefts, addends):
         return sum(addends) + sum(left[i] @ right[j] for i, j in PLANE_PAIRS[len(right)])
 
 
-def load_window(thread, closure, source, row, column, rows):
-    height, width = closure["shape"]
-    inside = thread.read(source)[:rows][row : row + height, column : column + width]
-    return np.pad(inside, ((0, height - inside.shape[0]), (0, width - inside.shape[1])))
+def load_window(thread, closure, source, corner, ends):
+    array = thread.read(source).T if closure["transposed"] else thread.read(source)
+    inside = array[_window(corner, ends, closure["shape"])]
+    return np.pad(inside, [(0, n - got) for n, got in zip(closure["shape"], inside.shape, strict=True)])
 
 
-def store_window(thread, closure, target, row, column, values):
-    height, width = target.shape
-    values = values[: max(height - row, 0), : max(width - column, 0)]
-    if values.size:
-        rows, columns = (slice(int(i), int(i) + n) for i, n in zip((row, column), values.shape, strict=True))
-        thread.write(target.at(rows, columns), values)
+def store_window(thread, closure, target, corner, ends, values):
+    window = _window(corner, ends, values.shape)
+    inside = values[tuple(slice(axis.stop - axis.start) for axis in window)]
+    if inside.size:
+        thread.write(target.at(*window), inside)
 
 
-def load_transposed(thread, closure, block, *indices):
+def _window(corner, ends, shape):
+    assert min(corner) >= 0, "a window starts before its array"
+    axes = zip(map(int, corner), map(int, ends), shape, strict=True)
+    return tuple(slice(start, max(start, min(start + size, end))) for start, end, size in axes)
+
+
+def load_transposed(thread, closure, block):
     return np.concatenate(list(thread.read(block)), axis=1).T
 
 
-def load(thread, closure, source, *indices):
-    assert all(index.min() >= 0 for index in indices), "a gather is out of bounds"
-    return thread.read(source)[indices]
+def store_transposed(thread, closure, block, values):
+    thread.write(block, np.stack(np.split(values.T, block.shape[0], axis=1)))
 
 
-def store(thread, closure, target, indices, values):
-    inside = indices[indices < closure["ref"].shape[0]]
-    if len(inside):
-        thread.write(target.at(slice(inside[0], inside[-1] + 1)), values[: len(inside)])
+def unpack(thread, closure, values):
+    return values
+
+
+def search(thread, closure, values):
+    return thread.read(values).any()
 
 
 def increment(thread, closure, counter, mailbox):

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rlx_jax.backends.contract import Strategy
-from rlx_jax.backends.hopper import backward_pass, forward_kernel, rules
+from rlx_jax.backends.hopper import backward_pass, forward_kernel, rules, value_halves
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -17,8 +17,6 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
     dims = (geometry.head_dim, geometry.value_dim)
     if device.compute_capability != (9, 0):
         return f"it needs a Hopper GPU, not {device.name}"
-    if operands.query_positions is not None:
-        return "it does not take a position for each query, as unequal ragged offsets need"
     if geometry.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"it takes bfloat16, float16 and float32, not {geometry.dtype}"
     if geometry.dtype == jnp.float32 and problem.precision == lax.Precision.HIGHEST:
@@ -37,11 +35,13 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
 
 
 def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
-    tiles = (
-        rule(problem, operands, device) for rule in (rules.forward_tiles, rules.backward_tiles)
-    )
-    copies = ("mask, to int8",) if operands.mask is not None else ()
-    return Strategy("\n".join(map(str, tiles)), copies)
+    backward_tiles = rules.backward_tiles(problem, operands, device)
+    copies = {
+        "the mask, as int8": operands.mask is not None,
+        "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,
+    }
+    tiles = filter(None, (rules.forward_tiles(problem, operands, device), backward_tiles))
+    return Strategy("\n".join(map(str, tiles)), tuple(name for name in copies if copies[name]))
 
 
 def forward(problem: Problem, operands: Operands, device: Device) -> Result:
@@ -53,5 +53,12 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
 def backward(
     problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
-    tiles = rules.backward_tiles(problem, operands, device)
+    if (tiles := rules.backward_tiles(problem, operands, device)) is None:
+        return value_halves.backward(
+            lambda problem, operands, *results: backward(problem, operands, device, *results),
+            problem,
+            operands,
+            result,
+            cotangent,
+        )
     return backward_pass.backward(problem, operands, device, result, cotangent, tiles)

@@ -21,6 +21,7 @@ from rlx_jax.backends.hopper.backward_walk import Walk, position
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.query_sums import InOrder, Resident, Unordered
+from rlx_jax.backends.hopper.scores import row_band
 from rlx_jax.backends.hopper.tiles import BackwardTiles
 from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core.integers import split
@@ -64,7 +65,7 @@ class Kernel:
             return loads + walk.steps, steps + walk.steps
 
         # Where each step frees the scores of the step before, the first frees an unused slot.
-        lags = self.tiles.splits_features and not self.tiles.shares_keys
+        lags = self.tiles.overlaps_query
         _, steps = self.shared.queue.consume(compute, (jnp.int32(0), jnp.int32(lags)))
         if lags:
             self.shared.score_ring.release(steps - 1)
@@ -74,7 +75,7 @@ class Kernel:
         return Head(self.operands.qkv[placement.array], placement, tile.batch, head)
 
     def _schedule(self, batch: Array, head: Array, key_block: Array) -> Blocks:
-        band = visible_band(self.problem, self.operands, batch).transposed()
+        band = row_band(self.problem, self.operands, batch, transposed=True)
         shape = (self.tiles.keys, self.tiles.queries)
         blocks = self.tables.schedule(self.problem, band, batch, head, key_block, *shape)
         # Keys past the length would reach dQ, unless every step masks them.
@@ -110,7 +111,9 @@ class Kernel:
             head = tile.head * geometry.group + member
             for _ in range(bias.arrivals(shared.bias)):
                 plgpu.barrier_arrive(produced.at[stage])
-            load_beside_d_output(Head(passed.result.output, geometry.output, tile.batch, head), block, stage)
+            load_beside_d_output(
+                Head(passed.result.output, geometry.output, tile.batch, head), block, stage
+            )
 
         def load_queries(step: Array) -> None:
             stage = shared.query_ring.acquire(loaded + outputs + step)
@@ -120,7 +123,9 @@ class Kernel:
                 plgpu.copy_gmem_to_smem(terms, shared.row_terms.at[stage], produced.at[stage])
             if shared.bias is not None:
                 place = (tile.batch, head, block, tile.row_block)
-                bias.load(self.problem, self.operands, shared.bias.at[stage], place, produced.at[stage])
+                bias.load(
+                    self.problem, self.operands, shared.bias.at[stage], place, produced.at[stage]
+                )
             load_beside_d_output(self._head(geometry.query, tile, head), block, stage)
 
         outputs = 0

@@ -45,7 +45,7 @@ class Shared(NamedTuple):
     row_terms: Ref
     d_scores: Ref
     weights: Ref | None
-    staging: Ref  # For rows of a gradient, or for float32 sums.
+    staging: Ref  # For rows of a gradient, for float32 sums of dQ, or for those of the bias.
     query_sums: Ref | None
     queue: Queue
     query_ring: Ring
@@ -66,11 +66,17 @@ class Shared(NamedTuple):
         halved_scores = halved or tiles.queries > WARPGROUP_ROWS
         scores = block((tiles.score_slots,), tiles.keys, tiles.queries, halved=halved_scores)
         biases = bias.block_type(operands, stages, tiles.queries, tiles.keys)
-        staging = block_type((tiles.consumers,), WARPGROUP_ROWS, tiles.staged_features, jnp.float16 if geometry.dtype == jnp.float16 else jnp.bfloat16, narrow=halved)
+        staging = block_type(
+            (tiles.consumers,),
+            WARPGROUP_ROWS,
+            tiles.staged_features,
+            jnp.float16 if geometry.dtype == jnp.float16 else jnp.bfloat16,
+            narrow=tiles.shares_keys,
+        )
         key_copies = transfers.for_geometry(geometry).arrivals(keys, values)
         query_copies = transfers.for_geometry(geometry).arrivals(queries, d_outputs)
         head_blocks = geometry.group * pl.cdiv(geometry.query_length, tiles.queries)
-        terms = (head_blocks, 3) if tiles.resident else (stages, 4)
+        terms = (head_blocks if tiles.resident else stages, 3)
         resident_sums = (head_blocks * tiles.queries // WARPGROUP_ROWS,)
         return cls(
             keys,
@@ -82,11 +88,17 @@ class Shared(NamedTuple):
             d_scores=scores,
             weights=scores if halved else None,
             staging=_RefUnion(
-                staging, sums.block_type((tiles.consumers,), tiles.staged_features // 2)
+                staging,
+                sums.block_type((tiles.consumers,), tiles.staged_features // 2),
+                bias.staging_type(tiles.consumers, tiles.staged_features // 2),
             ),
-            query_sums=sums.block_type(resident_sums, tiles.query_share(dim)) if tiles.resident else None,
+            query_sums=sums.block_type(resident_sums, tiles.query_share(dim))
+            if tiles.resident
+            else None,
             queue=Queue.types(tiles.key_slots, key_copies, tiles.consumers),
-            query_ring=Ring.types(stages, query_copies + bias.arrivals(biases) + (not tiles.resident), tiles.consumers),
+            query_ring=Ring.types(
+                stages, query_copies + bias.arrivals(biases) + (not tiles.resident), tiles.consumers
+            ),
             score_ring=Ring.types(tiles.score_slots, tiles.consumers, tiles.consumers),
             keys_landed=plgpu.Barrier(num_arrivals=key_copies),
             queries_landed=plgpu.Barrier(num_arrivals=query_copies),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import persistent, row_terms, sums, tables, transfers
+from rlx_jax.backends.hopper import bias, persistent, row_terms, sums, tables, transfers
 from rlx_jax.backends.hopper.backward_kernel import Kernel
 from rlx_jax.backends.hopper.backward_memory import Passed, Shared
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
@@ -38,7 +38,7 @@ def backward(
         counters = (geometry.batch, geometry.num_kv_heads, tiles.consumers, order.row_blocks)
         passed = passed._replace(progress=jax.new_ref(jnp.zeros(counters, jnp.int32)))
     if operands.bias is not None and "bias" in problem.gradients:
-        passed = passed._replace(bias_sums=_bias_sums(operands.bias, tiles))
+        passed = passed._replace(bias_sums=bias.zero_gradient(operands.bias))
     writes_first = tiles.resident or geometry.packed
     outputs = [
         jax.ShapeDtypeStruct(array.shape, array.dtype) if index or writes_first else None
@@ -64,7 +64,8 @@ def backward(
             lax.dynamic_update_slice(d_qkv[0], d_query, (0,) * 4) if writes_first else d_query
         )
     if operands.bias is not None and passed.bias_sums is not None:
-        d_bias = _bias_gradient(problem, operands.bias, tiles, passed.bias_sums)
+        d_bias = bias.read_gradient(operands.bias, passed.bias_sums)
+        d_bias = (d_bias * dropout.gain(problem.dropout_rate)).astype(operands.bias.dtype)
     return Operands(tuple(d_qkv), bias=d_bias, scale=d_scale)
 
 
@@ -97,22 +98,3 @@ def _query_gradient(
     scale = problem.scale if operands.scale is None else operands.scale[:, None, None, None]
     d_query = (unscaled * scale).astype(geometry.dtype)
     return d_query if geometry.layout == "BSHD" else d_query.swapaxes(1, 2), d_scale
-
-
-def _bias_sums(bias: Array, tiles: BackwardTiles) -> Ref:
-    """One block for each of the kernel's, or a single one along an axis that broadcasts."""
-    rows, heads, queries, keys = bias.shape
-    blocks = (pl.cdiv(keys, tiles.keys), pl.cdiv(queries, tiles.queries))
-    return sums.zeros((rows, heads, *blocks, tiles.consumers), tiles.score_columns)
-
-
-def _bias_gradient(problem: Problem, bias: Array, tiles: BackwardTiles, summed: Ref) -> Array:
-    # [rows, heads, key block, query block, consumer, key, query]
-    blocks = sums.read(summed)
-    blocks = blocks.transpose(0, 1, 3, *((4, 6, 2, 5) if tiles.shares_keys else (6, 2, 4, 5)))
-    gradient = blocks.reshape(*bias.shape[:2], blocks.shape[2] * tiles.queries, -1)
-    for axis in (2, 3):
-        if bias.shape[axis] == 1:
-            gradient = gradient.sum(axis, keepdims=True)
-    gradient = gradient[:, :, : bias.shape[2], : bias.shape[3]]
-    return (gradient * dropout.gain(problem.dropout_rate)).astype(bias.dtype)

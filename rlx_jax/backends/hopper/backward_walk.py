@@ -16,17 +16,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics, matmul, sums
+from rlx_jax.backends.hopper import bias, buffers, intrinsics, matmul, swizzled
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.persistent import Tile
-from rlx_jax.backends.hopper.row_terms import DELTA, HAS_OFFSET, OFFSET, SHIFT
-from rlx_jax.backends.hopper.scores import Scores
+from rlx_jax.backends.hopper.row_terms import DELTA, OFFSET, SHIFT
+from rlx_jax.backends.hopper.scores import Scores, row_band, scale_of
 from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout, score, softmax
 from rlx_jax.core.integers import Integer, split
-from rlx_jax.core.mask import visible_band
 from rlx_jax.layout import Placement
 
 if TYPE_CHECKING:
@@ -66,7 +65,10 @@ class Walk:
             pl.when(self.steps > 0)(lambda: self._add_to_query(self.steps - 1))
         self.kernel.shared.queue.ring.release(self.tiles_before)
         gain = dropout.gain(problem.dropout_rate)
-        self._store(d_key * (self._scores(0).scale * gain), problem.geometry.key)
+        self._store(
+            d_key * (scale_of(problem, self.kernel.operands, self.tile.batch) * gain),
+            problem.geometry.key,
+        )
         self._store(d_value * gain, problem.geometry.value)
 
     def _step(self, step: Array, gradients: Gradients) -> Gradients:
@@ -77,10 +79,10 @@ class Walk:
         if tiles.shares_keys:
             multiply = self._through_shared_memory
         else:
-            multiply = self._around_query if tiles.splits_features else self._from_registers
+            multiply = self._around_query if tiles.overlaps_query else self._from_registers
         gradients = multiply(step, gradients, weights, score_gradient, queries, d_outputs)
         ring.release(self.loads_before + step)
-        if not tiles.splits_features:
+        if not (tiles.shares_keys or tiles.overlaps_query):
             pl.when(step > 0)(lambda: self._add_to_query(step - 1))
         return gradients
 
@@ -169,37 +171,45 @@ class Walk:
 
         def term(which: int) -> Array:
             columns = pl.ds(part * tiles.score_columns, tiles.score_columns)
-            return scores.spread(plgpu.load(terms.at[which, columns], layout=COLUMNS), 1)
+            return scores.columns(block).spread(
+                plgpu.load(terms.at[which, columns], layout=COLUMNS)
+            )
 
         def without_offset(logits: score.Logits) -> score.Logits:
             return logits._replace(values=logits.values - term(OFFSET))
 
-        always_offset = tiles.resident or self.kernel.operands.bias is not None
-        plain = self.tile.blocks.is_full(query_block)
-        plain = plain if always_offset else plain & (terms[HAS_OFFSET, 0] == 0)
-        products, d_weights = map(self._start_products, self._held(), self._streamed(stage))
-        capped = scores.scaled(products.wait(later=1))
-        logits = scores.biased(capped, block, self._bias(stage))
-        if always_offset:
-            logits = without_offset(scores.masked(logits, block, plain))
-        else:
-            logits = scores.masked(logits, block, plain, without_offset)
+        (keys, values), (queries, d_outputs) = self._held(), self._streamed(stage)
+        plain = self.tile.blocks.is_full(query_block) & ~intrinsics.any_nonzero(terms.at[OFFSET])
+        products = self._start_products(keys, queries)
+        d_weights = None if tiles.lean else self._start_products(values, d_outputs)
+        capped = scores.scaled(products.wait(later=0 if tiles.lean else 1))
+        logits = scores.masked(
+            scores.biased(capped, block, self._bias(stage)), block, plain, without_offset
+        )
         weights = jnp.exp2(logits.values * (logits.unit * softmax.LOG2_E) - term(SHIFT))
-        kept = scores.kept(block)
+        kept, bias_sums = scores.kept(block), self.kernel.passed.bias_sums
+        narrow = buffers.to_planes(dropout.drop(weights, kept), problem.geometry.dtype)
+        slope = None if problem.softcap is None else score.softcap_slope(capped)
+        if slope is not None and bias_sums is None:  # Frees the slope's registers.
+            weights, slope = lax.optimization_barrier(weights * slope), None
+        if tiles.lean:
+            narrow = lax.optimization_barrier(narrow)
+            weights, d_weights = None, self._start_products(values, d_outputs)
+        # Loads queue behind matmuls, so this one goes first unless registers are short.
+        delta = term(DELTA) if tiles.spare_registers else None
 
         def score_gradient(later: int) -> Planes:
             d_kept = dropout.drop(d_weights.wait(later), kept)
-            d_logits = softmax.logit_gradient(
-                weights, d_kept, term(DELTA) if delta is None else delta
+            wide = buffers.from_planes(narrow) if weights is None else weights
+            d_logits = softmax.logit_gradient(wide, d_kept, term(DELTA) if delta is None else delta)
+            if bias_sums is not None:
+                staging = self.kernel.shared.staging[2].at[self.consumer]
+                bias.add_gradient(bias_sums, scores, block, d_logits, staging)
+            return buffers.to_planes(
+                d_logits if slope is None else d_logits * slope, problem.geometry.dtype
             )
-            self._add_to_bias(head, query_block, d_logits)
-            if problem.softcap is not None:
-                d_logits *= score.softcap_slope(capped)
-            return buffers.to_planes(d_logits, problem.geometry.dtype)
 
-        # Loads queue behind matmuls, so this one goes first unless registers are short.
-        delta = term(DELTA) if tiles.spare_registers else None
-        return buffers.to_planes(dropout.drop(weights, kept), problem.geometry.dtype), score_gradient
+        return narrow, score_gradient
 
     def _bias(self, stage: Array) -> Array | None:
         if (biases := self.kernel.shared.bias) is None:
@@ -210,7 +220,7 @@ class Walk:
         else:
             pieces = block.shape[0] // tiles.consumers
             mine = block.at[pl.ds(self.consumer * pieces, pieces)]
-        return intrinsics.read_transposed(mine)
+        return swizzled.read_transposed(mine)
 
     def _start_products(self, held: Matrix, streamed: Matrix) -> Pending:
         if self.kernel.tiles.shares_keys:
@@ -238,7 +248,7 @@ class Walk:
 
         def compute() -> None:
             d_query = self._start_query(slot).wait()
-            if not self.kernel.tiles.splits_features:
+            if not self.kernel.tiles.overlaps_query:
                 ring.release(count)
             self.query_sums.add(step, place, d_query)
 
@@ -257,14 +267,6 @@ class Walk:
         return matmul.start(
             d_scores.T, keys.half_of_features(self.consumer) if tiles.splits_features else keys
         )
-
-    def _add_to_bias(self, head: Array, query_block: Array, d_logits: Array) -> None:
-        summed, rows = self.kernel.passed.bias_sums, self.kernel.problem.bias_rows
-        if summed is not None and rows is not None:
-            place = zip((head, self.tile.row_block, query_block), summed.shape[1:], strict=False)
-            index = (rows(self.tile.batch), *(i if size > 1 else 0 for i, size in place))
-            staging = self.kernel.shared.staging[1].at[self.consumer]
-            sums.add(summed.at[*index, self.consumer], d_logits, staging)
 
     def _store(self, gradient: Array, placement: Placement) -> None:
         tile, staging = self.tile, self.kernel.shared.staging[0].at[self.consumer]
@@ -285,7 +287,7 @@ class Walk:
         problem, operands, tiles = self.kernel.problem, self.kernel.operands, self.kernel.tiles
         first_key = self.tile.row_block * tiles.keys
         first_key += 0 if tiles.shares_keys else self.consumer * WARPGROUP_ROWS
-        band = visible_band(problem, operands, self.tile.batch).transposed()
+        band = row_band(problem, operands, self.tile.batch, transposed=True)
         place = (self.tile.batch, head, first_key)
         return Scores(problem, operands, *place, tiles.score_columns, band, transposed=True)
 

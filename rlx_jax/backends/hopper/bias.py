@@ -1,13 +1,19 @@
-"""Streams a bias that varies over queries and keys through shared memory."""
+"""Moves a bias that varies over queries and keys, and its gradient, through shared memory."""
 
+import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper.intrinsics import Ref
+from rlx_jax.backends.hopper import swizzled
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.scores import Scores
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
-from rlx_jax.core.integers import Integer
+from rlx_jax.core.integers import Integer, divide
 from rlx_jax.layout import Placement
 from rlx_jax.problem import Operands, Problem
 
@@ -42,8 +48,48 @@ def load(
     barrier: Ref,
 ) -> None:
     """`place` is the batch row, the head, the block of queries and the block of keys."""
-    assert refs.bias is not None and problem.bias_rows is not None
-    (rows, heads, queries, keys), (batch, head, query_block, key_block) = refs.bias.shape, place
-    placement = Placement("BHSD", rows, heads, queries, keys, stored_heads=heads)
-    source = Head(refs.bias, placement, problem.bias_rows(batch), head if heads > 1 else 0)
+    batch, head, query_block, key_block = place
+    source = _head(problem, refs.bias, batch, head)
     ByCopyEngine().start([Load(block, source, query_block, key_block * block.shape[1])], barrier)
+
+
+def staging_type(consumers: int, queries: int) -> Any:
+    shape = (consumers, 2, queries, WARPGROUP_ROWS // 2)
+    return plgpu.SMEM(shape, jnp.float32, transforms=(plgpu.SwizzleTransform(_SWIZZLE),))
+
+
+def zero_gradient(bias: Array) -> Ref:
+    """Float32 sums. A bias for all queries has a row for each query of a block."""
+    rows, heads, queries, keys = bias.shape
+    shape = (rows, heads, WARPGROUP_ROWS if queries == 1 else queries, pl.cdiv(keys, 4) * 4)
+    return jax.new_ref(jnp.zeros(shape, jnp.float32))
+
+
+def add_gradient(summed: Ref, scores: Scores, block: Array, d_logits: Array, staging: Ref) -> None:
+    """Adds a block of transposed scores, in several rounds if `staging` is narrower."""
+    problem, refs = scores.problem, scores.refs
+    assert refs.bias is not None
+    target, (pieces, staged, _) = _head(problem, summed, scores.batch, scores.head), staging.shape
+    staged = math.gcd(staged, scores.width)
+    staging = staging.at[:, :staged]
+    for index, first in enumerate(range(0, scores.width, staged)):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        swizzled.write_transposed(staging, d_logits[:, first : first + staged])
+        plgpu.commit_smem()
+        row_block = block * (scores.width // staged) + index if refs.bias.shape[2] > 1 else 0
+        for piece in range(pieces):
+            window = target.window(
+                staging.shape, row_block, divide(scores.first_row, staging.shape[2]) + piece
+            )
+            plgpu.copy_smem_to_gmem(staging.at[piece], window, reduction_op="add")
+
+
+def read_gradient(bias: Array, summed: Ref) -> Array:
+    gradient = jax.freeze(summed)[..., : bias.shape[3]]
+    return gradient.sum(2, keepdims=True) if bias.shape[2] == 1 else gradient
+
+
+def _head(problem: Problem, ref: Ref, batch: Array, head: Integer) -> Head:
+    assert problem.bias_rows is not None
+    placement = Placement("BHSD", *ref.shape, stored_heads=ref.shape[1])
+    return Head(ref, placement, problem.bias_rows(batch), head if ref.shape[1] > 1 else 0)

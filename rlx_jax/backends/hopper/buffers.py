@@ -5,14 +5,16 @@ past its last feature. 16-bit data has one plane. Float32 has two, of bfloat16, 
 they keep all of its range and 16 bits of each value, where TF32 keeps 11.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper.intrinsics import TILE, Ref
+from rlx_jax.backends.hopper.intrinsics import TILE, Ref, widen
 
 type Planes = tuple[Array, ...]
 
@@ -38,8 +40,14 @@ def to_planes(values: Array, dtype: Any) -> Planes:
     """`values` as the tensor cores take data of `dtype`."""
     if dtype != jnp.float32:
         return (values.astype(dtype),)
-    high = values.astype(jnp.bfloat16)
-    return high, (values - high.astype(jnp.float32)).astype(jnp.bfloat16)
+    # Masking, because converting there and back goes through the slow special-function unit.
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    high = lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
+    return high.astype(jnp.bfloat16), (values - high).astype(jnp.bfloat16)
+
+
+def from_planes(planes: Sequence[Array]) -> Array:
+    return reduce(jnp.add, map(widen, planes))
 
 
 def write(block: Ref, planes: Planes) -> None:
@@ -53,12 +61,13 @@ def write(block: Ref, planes: Planes) -> None:
             block[plane, piece] = values[:, piece * width : (piece + 1) * width]
 
 
-def read(block: Ref) -> Array:
-    """Shared memory to float32 registers."""
+def read(block: Ref) -> Planes:
+    """Shared memory to registers."""
 
     def plane(index: int) -> Array:
         pieces = (block.at[index, piece] for piece in range(block.shape[1]))
-        loaded = [plgpu.load(piece, layout=TILE, optimized=False) for piece in pieces]
-        return jnp.concatenate(loaded, axis=1).astype(jnp.float32)
+        return jnp.concatenate(
+            [plgpu.load(x, layout=TILE, optimized=False) for x in pieces], axis=1
+        )
 
-    return plane(0) if block.shape[0] == 1 else plane(0) + plane(1)
+    return tuple(map(plane, range(block.shape[0])))

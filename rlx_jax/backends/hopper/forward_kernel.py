@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from rlx_jax.backends.hopper import (
     bias,
     buffers,
+    guarded,
     intrinsics,
     matmul,
     online,
@@ -27,12 +28,12 @@ from rlx_jax.backends.hopper import (
     transfers,
 )
 from rlx_jax.backends.hopper.buffers import Planes, block_type
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import ROWS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.order import forward_order
 from rlx_jax.backends.hopper.persistent import Queue, Tile
 from rlx_jax.backends.hopper.rings import Ring, Turns
-from rlx_jax.backends.hopper.scores import Scores
+from rlx_jax.backends.hopper.scores import Scores, row_band
 from rlx_jax.backends.hopper.tiles import ForwardTiles
 from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core import dropout, softmax
@@ -123,7 +124,9 @@ class _Kernel:
     def produce(self, source: persistent.Source) -> None:
         shared = self.shared
         arrivals = self.mover.arrivals(*[shared.queries] * self.tiles.consumers)
-        loaded = shared.queue.produce(source, self._schedule, self._load_queries, arrivals, self._stream)
+        loaded = shared.queue.produce(
+            source, self._schedule, self._load_queries, arrivals, self._stream
+        )
         for ring in filter(None, (shared.key_ring, shared.value_ring, shared.bias_ring)):
             ring.drain(loaded)
 
@@ -132,7 +135,7 @@ class _Kernel:
 
         def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
             head, row_block = self._share(tile, consumer)
-            band = visible_band(self.problem, self.operands, tile.batch)
+            band = row_band(self.problem, self.operands, tile.batch, transposed=False)
             place = (tile.batch, head, row_block * WARPGROUP_ROWS)
             scores = Scores(self.problem, self.operands, *place, self.tiles.keys, band)
             walk = _Walk(self.shared, turns, scores, tile.blocks, count, steps_before)
@@ -160,7 +163,7 @@ class _Kernel:
         return Head(self.operands.qkv[placement.array], placement, tile.batch, head)
 
     def _schedule(self, batch: Array, head: Array, row_block: Array) -> Blocks:
-        band = visible_band(self.problem, self.operands, batch)
+        band = row_band(self.problem, self.operands, batch, transposed=False)
         shape = (self.tiles.queries, self.tiles.keys)
         return self.tables.schedule(self.problem, band, batch, head, row_block, *shape)
 
@@ -287,7 +290,7 @@ class _Walk:
         rows = pl.ds(self.turns.consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
         values = buffers.read(self.shared.bias.at[ring.wait(count), :, :, rows])
         ring.release(count)
-        return values
+        return buffers.from_planes(values)
 
     def _narrow(self, step: Integer, weights: Array) -> Planes:
         kept = self.scores.kept(self.blocks.stop - 1 - step)
@@ -306,15 +309,17 @@ def _finish(scores: Scores, output: Array, seen: RowStatistics, outputs: Result)
     problem, refs, batch, head = scores.problem, scores.refs, scores.batch, scores.head
     seen = online.close(seen)
     if refs.query_lengths is not None:
-        valid = scores.rows < scores.band.rows
+        valid = scores.rows.indices < scores.band.rows
         seen = RowStatistics(*map(partial(jnp.where, valid), seen, RowStatistics.empty(seen.total)))
     sink = None if refs.sinks is None else refs.sinks[batch, head]
     factor, residual, log2_total = softmax.finish(seen, pending_unit(problem, refs), sink)
     if outputs.residual is not None:
-        intrinsics.scatter(outputs.residual.at[batch, :, head], scores.rows, residual)
+        guarded.store(outputs.residual.at[batch, :, head], [scores.first_row], residual, ROWS)
     if outputs.statistics is not None:
         for index, statistic in enumerate((seen.maximum, log2_total)):
-            intrinsics.scatter(outputs.statistics.at[batch, head, index], scores.rows, statistic)
+            guarded.store(
+                outputs.statistics.at[batch, head, index], [scores.first_row], statistic, ROWS
+            )
     output *= spread(factor * dropout.gain(problem.dropout_rate), output.shape)
     if refs.query_lengths is not None:
         output = jnp.where(spread(valid, output.shape), output, jnp.zeros_like(output))

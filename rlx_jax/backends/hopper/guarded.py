@@ -1,12 +1,12 @@
-"""Loads and stores of a window of a matrix in global memory, at any alignment.
+"""Loads and stores of a window of an array in global memory, at any stride and alignment.
 
-Each access is predicated, so the window may overhang the matrix.
+Each access is predicated, so the window may overhang the array.
 """
 
-import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
@@ -14,96 +14,125 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from rlx_jax.backends.hopper.intrinsics import READ_ONLY, SCALAR, TILE, Ref
+from rlx_jax.backends.hopper.intrinsics import READ_ONLY, SCALAR, Ref, fragment, scalars
+from rlx_jax.core.integers import Integer
 
-_CONSTRAINTS = {16: "h", 32: "r", 64: "l"}
+_REGISTER_KINDS = {16: "h", 32: "r", 64: "l"}
 
 
 def load(
-    ref: Ref, corner: tuple[Array, Array], rows: Array, shape: tuple[int, int], layout: Any
+    ref: Ref,
+    corner: Sequence[Integer],
+    shape: tuple[int, ...],
+    layout: Any,
+    length: Integer | None = None,
+    transposed: bool = False,
 ) -> Array:
-    """`shape` elements from `corner` on, with zeros past `rows` and past the last column."""
-    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout)
+    """`shape` elements of `ref`, or of its transpose, from `corner` on.
+
+    They are 0 past its ends, and past `length` along the first axis.
+    """
+    sizes = ref.shape[::-1] if transposed else ref.shape
+    ends = (sizes[0] if length is None else length, *sizes[1:])
+    signed = None if jnp.issubdtype(ref.dtype, jnp.floating) else True
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(**READ_ONLY), SCALAR, SCALAR, SCALAR), return_type=result
+        arg_types=(plgpu.RefType(**READ_ONLY), [SCALAR] * ref.ndim, [SCALAR] * ref.ndim),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
-    def load_window(_: Any, memory: Any, *bounds: Any) -> Any:
-        fragments, element = layout.to_mgpu(), memory.type.element_type
-        bits, loaded = _access_bits(memory), []
-        for address, inside in _accesses(memory, fragments, shape, *bounds):
+    def load_window(_: Any, memory: Any, corner: list[Any], ends: list[Any]) -> Any:
+        window, loaded = _Window(memory, layout.to_mgpu(), shape, transposed), []
+        bits, held = window.bits, max(window.bits, 16)
+        for address, inside in window.accesses(corner, ends):
             word = llvm.inline_asm(
-                ir.IntegerType.get_signless(bits),
+                ir.IntegerType.get_signless(held),
                 [address, inside],
-                f"mov.b{bits} $0, 0; @$2 ld.global.nc.b{bits} $0, [$1];",
-                f"={_CONSTRAINTS[bits]},l,b",
+                f"mov.b{held} $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];",
+                f"={_REGISTER_KINDS[held]},l,b",
                 has_side_effects=True,
             )
-            elements = ir.VectorType.get((bits // mgpu.bitwidth(element),), element)
-            loaded.extend(_elements(llvm.bitcast(elements, word)))
-        registers = np.empty(fragments.registers_shape(shape), dtype=object)
-        pair = ir.VectorType.get((2,), element)
-        for index in range(registers.size):
-            registers.flat[index] = vector.from_elements(pair, loaded[2 * index : 2 * index + 2])
-        return mgpu.FragmentedArray(_registers=registers, _layout=fragments, _is_signed=None)
+            word = word if bits == held else arith.trunci(ir.IntegerType.get_signless(bits), word)
+            elements = llvm.bitcast(window.access_type, word)
+            loaded += [vector.extract(elements, [], [i]) for i in range(window.together)]
+        return fragment(loaded, shape, window.layout, signed)
 
-    return load_window(ref, *corner, rows)
+    return load_window(ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ends)])
 
 
-def store(ref: Ref, corner: tuple[Array, Array], values: Array) -> None:
-    """Writes `values` from `corner` on, as far as the matrix goes."""
+def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> None:
+    """Writes `values` from `corner` on, as far as the array goes."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, SCALAR, TILE))
-    def store_window(_: Any, memory: Any, row: Any, column: Any, values: Any) -> None:
-        bits, words = _access_bits(memory), list(values.registers.flat)
-        if bits == mgpu.bitwidth(values.mlir_dtype):
-            words = [element for pair in words for element in _elements(pair)]
-        accesses = _accesses(memory, values.layout, values.shape, row, column, None)
-        for word, (address, inside) in zip(words, accesses, strict=True):
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), [SCALAR] * ref.ndim, [SCALAR] * ref.ndim, layout)
+    )
+    def store_window(_: Any, memory: Any, corner: list[Any], ends: list[Any], values: Any) -> None:
+        window, elements = _Window(memory, values.layout, values.shape), iter(scalars(values))
+        for address, inside in window.accesses(corner, ends):
+            word = vector.from_elements(
+                window.access_type, [next(elements) for _ in range(window.together)]
+            )
             llvm.inline_asm(
                 ir.Type.parse("!llvm.void"),
-                [address, llvm.bitcast(ir.IntegerType.get_signless(bits), word), inside],
-                f"@$2 st.global.b{bits} [$0], $1;",
-                f"l,{_CONSTRAINTS[bits]},b",
+                [address, llvm.bitcast(ir.IntegerType.get_signless(window.bits), word), inside],
+                f"@$2 st.global.b{window.bits} [$0], $1;",
+                f"l,{_REGISTER_KINDS[window.bits]},b",
                 has_side_effects=True,
             )
 
-    store_window(ref, *corner, values.astype(ref.dtype))
-
-
-def _access_bits(memory: Any) -> int:
-    """Neighbours move together if every row of every head starts on a pair."""
-    return math.gcd(memory.type.shape[1], 2) * mgpu.bitwidth(memory.type.element_type)
-
-
-def _accesses(
-    memory: Any, layout: Any, shape: tuple[int, int], row: Any, column: Any, rows: Any
-) -> Iterator[tuple[Any, Any]]:
-    """The address of each of a thread's accesses, and whether it is inside the matrix."""
-    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
-    element, (height, width) = memory.type.element_type, memory.type.shape
-    (stride, _), _ = memory.type.get_strides_and_offset()
-    own = next(iter(layout.thread_idxs(shape)))
-    row, column = (
-        arith.addi(start.registers.item(), arith.index_cast(i32, index))
-        for start, index in zip((row, column), own, strict=True)
+    store_window(
+        ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ref.shape)], values.astype(ref.dtype)
     )
-    rows_left = arith.subi(mgpu.c(height, i32) if rows is None else rows.registers.item(), row)
-    columns_left = arith.subi(mgpu.c(width, i32), column)
-    offset = arith.muli(arith.extsi(i64, row), mgpu.c(stride, i64))
-    offset = arith.addi(offset, arith.extsi(i64, column))
-    origin = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memory), [offset], element)
-
-    def within(steps: int, left: Any) -> Any:
-        return arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(steps, i32), left)
-
-    for register in np.ndindex(layout.registers_shape(shape)):
-        down, first = layout.tiling.untile_indices(register)
-        for across in range(first, first + 2, _access_bits(memory) // mgpu.bitwidth(element)):
-            steps = mgpu.c(down * stride + across, i64)
-            inside = arith.andi(within(down, rows_left), within(across, columns_left))
-            yield mgpu.utils.getelementptr(origin, [steps], element), inside
 
 
-def _elements(values: Any) -> list[Any]:
-    return [vector.extract(values, [], [index]) for index in range(values.type.shape[0])]
+class _Window(NamedTuple):
+    """One thread's accesses. `memory` is a view of a contiguous array."""
+
+    memory: Any
+    layout: Any
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+    @property
+    def strides(self) -> list[int]:
+        return self.memory.type.get_strides_and_offset()[0][:: -1 if self.transposed else 1]
+
+    @property
+    def together(self) -> int:
+        """Neighbours move in pairs if every row starts on one."""
+        paired = self.layout.vector_length == 2 and self.strides[-1] == 1
+        narrow = mgpu.bitwidth(self.memory.type.element_type) <= 32
+        return (
+            2
+            if paired and narrow and not self.transposed and self.memory.type.shape[-1] % 2 == 0
+            else 1
+        )
+
+    @property
+    def access_type(self) -> Any:
+        return ir.VectorType.get((self.together,), self.memory.type.element_type)
+
+    @property
+    def bits(self) -> int:
+        return mgpu.bitwidth(self.access_type)
+
+    def accesses(self, corner: list[Any], ends: list[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each address, as a constant step from the first, and whether it is inside the array."""
+        i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+        element, first, room = self.memory.type.element_type, mgpu.utils.memref_ptr(self.memory), []
+        own = next(iter(self.layout.thread_idxs(self.shape)))
+        for start, end, index, stride in zip(corner, ends, own, self.strides, strict=True):
+            index = arith.addi(start.registers.item(), arith.index_cast(i32, index))
+            room.append(arith.subi(end.registers.item(), index))
+            offset = arith.muli(arith.extsi(i64, index), mgpu.c(stride, i64))
+            first = mgpu.utils.getelementptr(first, [offset], element)
+        for register in np.ndindex(self.layout.registers_shape(self.shape)):
+            *major, minor = self.layout.tiling.untile_indices(register)
+            for within in range(0, self.layout.vector_length, self.together):
+                steps = (*major, minor + within)
+                inside = mgpu.c(1, ir.IntegerType.get_signless(1))
+                for step, left in zip(steps, room, strict=True):
+                    inside = arith.andi(
+                        inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(step, i32), left)
+                    )
+                offset = mgpu.c(int(np.dot(steps, self.strides)), i64)
+                yield mgpu.utils.getelementptr(first, [offset], element), inside

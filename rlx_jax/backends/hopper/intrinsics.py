@@ -1,15 +1,16 @@
-"""The few operations that Pallas lacks, written in Mosaic GPU's own Python API."""
+"""Register layouts, and the few operations that Pallas lacks, in Mosaic GPU's own Python API."""
 
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, nvvm, scf, vector
+from jaxlib.mlir.dialects import arith, memref, nvvm, vector
 
 type Ref = Any  # Pallas has no one public type for references and their views.
 
@@ -23,10 +24,6 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
-def row_indices() -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=ROWS)
-
-
 def strips(values: Array) -> list[Array]:
     return [values[:, first : first + STRIP] for first in range(0, values.shape[1], STRIP)]
 
@@ -36,36 +33,22 @@ def fold(combine: Callable[[Array, Array], Array], values: Array) -> Array:
     return reduce(combine, strips(values))
 
 
-def gather(ref: Ref, *indices: Array, layout: Any) -> Array:
-    """`ref[indices]` from global memory, at any stride. Indices must be in bounds."""
-    result = plgpu.ShapeDtypeStruct(indices[0].shape, ref.dtype, layout)
-    is_signed = jnp.issubdtype(ref.dtype, jnp.signedinteger)
+def widen(values: Array) -> Array:
+    """A tile as float32. For bfloat16 that is one instruction an element; `astype` takes more."""
+    if values.dtype != jnp.bfloat16:
+        return values.astype(jnp.float32)
+    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, TILE)
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(**READ_ONLY), *[layout] * len(indices)), return_type=result
-    )
-    def load(_: Any, source: Any, *coordinates: Any) -> Any:
-        elements = zip(*map(_elements, coordinates), strict=True)
-        return coordinates[0].foreach(
-            lambda *_: memref.load(source, [_index(i) for i in next(elements)]),
-            create_array=True,
-            is_signed=is_signed if jnp.issubdtype(ref.dtype, jnp.integer) else None,
-        )
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
+    def unpack(_: Any, values: Any) -> Any:
+        i32, words = ir.IntegerType.get_signless(32), []
+        for pair in values.registers.flat:
+            pair = mgpu.utils.bitcast(pair, i32)
+            words += [arith.shli(pair, mgpu.c(16, i32)), arith.andi(pair, mgpu.c(-(2**16), i32))]
+        floats = [arith.bitcast(ir.F32Type.get(), word) for word in words]
+        return fragment(floats, values.shape, values.layout)
 
-    return load(ref, *indices)
-
-
-def scatter(ref: Ref, indices: Array, values: Array) -> None:
-    """`ref[indices] = values` for one value a row, skipping indices past the end."""
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROWS, ROWS))
-    def store(_: Any, target: Any, indices: Any, values: Any) -> None:
-        inside = _elements(indices < ref.shape[0])
-        for index, value, wanted in zip(_elements(indices), _elements(values), inside, strict=True):
-            with mgpu.when(wanted):
-                memref.store(value, target, [_index(index)])
-
-    store(ref, indices, values)
+    return unpack(values)
 
 
 def claim(counter: Ref, mailbox: Ref) -> Array:
@@ -82,59 +65,6 @@ def claim(counter: Ref, mailbox: Ref) -> Array:
 
     increment(counter, mailbox)
     return mailbox[0]
-
-
-def read_transposed(block: Ref) -> Array:
-    """`[64, rows]` from a swizzled `[pieces, rows, width]` block of 64 features."""
-    _, rows, width = block.shape
-    shape, chunk = (WARPGROUP_ROWS, rows), 16 // block.dtype.itemsize
-    swizzled = plgpu.RefType((plgpu.SwizzleTransform(128),), **READ_ONLY)
-
-    @plgpu.inline_mgpu(
-        arg_types=(swizzled, TILE, TILE),
-        return_type=plgpu.ShapeDtypeStruct(shape, block.dtype, TILE),
-    )
-    def load_transposed(_: Any, memory: Any, feature: Any, row: Any) -> Any:
-        # A thread's rows repeat from strip to strip, and so does their swizzle.
-        places = [feature // width, row, (feature % width) ^ (row * chunk)]
-        places = list(zip(*([_index(x) for x in _elements(part)] for part in places), strict=True))
-        elements = (
-            memref.load(memory, [piece, arith.addi(row, mgpu.c(first, row.type)), column])
-            for first in range(0, rows, STRIP)
-            for piece, row, column in places
-        )
-        like = mgpu.FragmentedArray.splat(mgpu.c(0, ir.F32Type.get()), shape, mgpu.WGMMA_LAYOUT)
-        return like.foreach(lambda *_: next(elements), create_array=True)
-
-    strip = (WARPGROUP_ROWS, STRIP)
-    indices = (plgpu.broadcasted_iota(jnp.uint32, strip, axis, layout=TILE) for axis in (0, 1))
-    return load_transposed(block, *indices)
-
-
-def clear_rows(block: Ref, first_row: Array) -> None:
-    """Zeroes the rows of a swizzled `[pieces, rows, width]` block from `first_row` on."""
-    pieces, rows, width = block.shape
-    swizzle = plgpu.SwizzleTransform(width * block.dtype.itemsize)
-    per_store = 16 // block.dtype.itemsize
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), SCALAR))
-    def clear(_: Any, memory: Any, first_row: Any) -> None:
-        # A swizzle moves elements only within their row.
-        def constant(value: int) -> Any:
-            return mgpu.c(value, ir.IndexType.get())
-
-        thread = arith.remui(_index(mgpu.thread_idx()), constant(128))
-        row = arith.divui(thread, constant(width // per_store))
-        column = arith.remui(arith.muli(thread, constant(per_store)), constant(width))
-        element = memory.type.element_type
-        zeros = vector.broadcast(ir.VectorType.get((per_store,), element), mgpu.c(0, element))
-        start = arith.addi(_index(first_row.registers.item()), row)
-        for row in scf.for_(start, constant(rows), constant(128 * per_store // width)):
-            for piece in range(pieces):
-                vector.store(zeros, memory, [constant(piece), row, column], alignment=16)
-            scf.yield_([])
-
-    clear(block, first_row)
 
 
 def await_count(counter: Ref, count: Array) -> None:
@@ -172,11 +102,25 @@ def any_in_warp(flags: Array) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(ROWS,), return_type=result)
     def vote(_: Any, flags: Any) -> Any:
-        everyone = mgpu.c(0xFFFFFFFF, ir.IntegerType.get_signless(32))
-        found = nvvm.vote_sync(everyone, reduce(arith.ori, _elements(flags)), "any")
-        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+        return _vote(scalars(flags))
 
     return vote(flags)
+
+
+def any_nonzero(values: Ref) -> Array:
+    """Whether any of some float32 values in shared memory is not 0. Each warp looks at all."""
+    result = plgpu.ShapeDtypeStruct((), jnp.bool, SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def search(_: Any, memory: Any) -> Any:
+        f32, i32, share = ir.F32Type.get(), ir.IntegerType.get_signless(32), values.shape[0] // 32
+        lane = arith.remui(mgpu.thread_idx(), mgpu.c(32, i32))
+        first = arith.index_castui(ir.IndexType.get(), arith.muli(lane, mgpu.c(share, i32)))
+        mine = vector.load(ir.VectorType.get((share,), f32), memory, [first], alignment=4 * share)
+        elements = (vector.extract(mine, [], [index]) for index in range(share))
+        return _vote([arith.cmpf(arith.CmpFPredicate.UNE, x, mgpu.c(0, f32)) for x in elements])
+
+    return search(values)
 
 
 def fence_writes() -> None:
@@ -189,12 +133,22 @@ def fence_writes() -> None:
     fence()
 
 
-def _elements(array: Any) -> list[Any]:
-    """The scalars that one thread holds."""
-    elements: list[Any] = []
-    array.foreach(lambda element, _: elements.append(element))
-    return elements
+def scalars(array: Any) -> list[Any]:
+    """In inline code: the elements that one thread holds, in order."""
+    within = range(array.layout.vector_length)
+    return [vector.extract(register, [], [i]) for register in array.registers.flat for i in within]
 
 
-def _index(value: Any) -> Any:
-    return arith.index_castui(ir.IndexType.get(), value)
+def fragment(elements: list[Any], shape: Any, layout: Any, signed: bool | None = None) -> Any:
+    """The inverse of `scalars`."""
+    registers, size = np.empty(layout.registers_shape(shape), dtype=object), layout.vector_length
+    kind = ir.VectorType.get((size,), elements[0].type)
+    for index in range(registers.size):
+        registers.flat[index] = vector.from_elements(kind, elements[index * size :][:size])
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+
+
+def _vote(flags: list[Any]) -> Any:
+    everyone = mgpu.c(0xFFFFFFFF, ir.IntegerType.get_signless(32))
+    found = nvvm.vote_sync(everyone, reduce(arith.ori, flags), "any")
+    return mgpu.FragmentedArray.splat(found, (), is_signed=False)

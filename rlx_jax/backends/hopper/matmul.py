@@ -13,16 +13,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm
 
+from rlx_jax.backends.hopper import swizzled
 from rlx_jax.backends.hopper.buffers import Planes
-from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref, fragment, scalars
 
 DEPTH = 16  # Contracted elements an instruction.
 # The products that make up a product of one or of two planes. Low times low is too small to count.
@@ -52,7 +52,9 @@ class Matrix(NamedTuple):
     def half_of_features(self, half: Array) -> Matrix:
         """Half of the pieces, with any padding in them."""
         pieces, width = self.ref.shape[1] // 2, self.ref.shape[3]
-        return self._replace(ref=self.ref.at[:, pl.ds(half * pieces, pieces)], features=pieces * width)
+        return self._replace(
+            ref=self.ref.at[:, pl.ds(half * pieces, pieces)], features=pieces * width
+        )
 
 
 class Pending(NamedTuple):
@@ -79,16 +81,16 @@ def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pe
     dtype = "bf16" if right.ref.dtype == jnp.bfloat16 else "f16"
     instruction = f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{DEPTH}.f32.{dtype}.{dtype}"
     lefts = [left.ref] if isinstance(left, Matrix) else list(left)
-    left_types = [_swizzled(left.ref)] if isinstance(left, Matrix) else [TILE] * len(left)
+    left_types = [swizzled.ref_type(left.ref)] if isinstance(left, Matrix) else [TILE] * len(left)
     addends = [] if plus is None else [plus]
 
     @plgpu.inline_mgpu(
-        arg_types=(_swizzled(right.ref), left_types, [TILE] * len(addends)),
+        arg_types=(swizzled.ref_type(right.ref), left_types, [TILE] * len(addends)),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, TILE),
     )
     def multiply(_: Any, right_memory: Any, lefts: list[Any], addends: list[Any]) -> Any:
         # Operands of the assembly: the results, their initial values, B's address, then A.
-        inputs = [scalar for addend in addends for scalar in _scalars(addend)]
+        inputs = [scalar for addend in addends for scalar in scalars(addend)]
         b = _Descriptor(right_memory, not right.transposed, f"${count + len(inputs)}")
         inputs.append(b.address())
         first, lines = count + len(inputs), []
@@ -96,8 +98,12 @@ def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pe
             a = _Descriptor(lefts[0], left.transposed, f"${first}")
             inputs.append(a.address())
         else:
-            inputs += [mgpu.utils.bitcast(x, _i32()) for plane in lefts for x in plane.registers.flat]
-        for (a_plane, b_plane), step in itertools.product(PLANE_PAIRS[right.ref.shape[0]], range(steps)):
+            inputs += [
+                mgpu.utils.bitcast(x, _i32()) for plane in lefts for x in plane.registers.flat
+            ]
+        for (a_plane, b_plane), step in itertools.product(
+            PLANE_PAIRS[right.ref.shape[0]], range(steps)
+        ):
             setup, transposes = b.at("b", b_plane, step), f"{int(b.contracts_rows)}"
             if isinstance(left, Matrix):
                 setup, operand = setup + a.at("a", a_plane, step), "a"
@@ -106,8 +112,10 @@ def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pe
                 register = first + 4 * (a_plane * steps + step)
                 operand = _group(range(register, register + 4))
             adds = int(bool(lines or addends))
-            lines.append(f"{setup}{instruction} {_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes};")
-        return _fragment(_assemble(lines, count, bool(addends), inputs), shape)
+            lines.append(
+                f"{setup}{instruction} {_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes};"
+            )
+        return fragment(_assemble(lines, count, bool(addends), inputs), shape, mgpu.WGMMA_LAYOUT)
 
     return Pending(multiply(right.ref, lefts, addends))
 
@@ -125,7 +133,9 @@ class _Descriptor(NamedTuple):
 
     def at(self, register: str, plane: int, step: int) -> str:
         """Assembly that sets `register` for one step of the contraction. Units are 16 bytes."""
-        planes, piece, row, _ = (2 * stride for stride in self.memory.type.get_strides_and_offset()[0])
+        planes, piece, row, _ = (
+            2 * stride for stride in self.memory.type.get_strides_and_offset()[0]
+        )
         if self.contracts_rows:
             offset = step * DEPTH * row
         else:
@@ -151,22 +161,6 @@ def _assemble(lines: Sequence[str], count: int, accumulates: bool, inputs: list[
         has_side_effects=True,
     )
     return [llvm.extractvalue(f32, results, [index]) for index in range(count)]
-
-
-def _scalars(fragment: Any) -> list[Any]:
-    return [vector.extract(pair, [], [i]) for pair in fragment.registers.flat for i in range(2)]
-
-
-def _fragment(scalars: list[Any], shape: tuple[int, int]) -> Any:
-    pair = ir.VectorType.get((2,), ir.F32Type.get())
-    registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), dtype=object)
-    for index in range(registers.size):
-        registers.flat[index] = vector.from_elements(pair, scalars[2 * index : 2 * index + 2])
-    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
-
-
-def _swizzled(ref: Ref) -> Any:
-    return plgpu.RefType((plgpu.SwizzleTransform(2 * ref.shape[-1]),))
 
 
 def _group(operands: Iterable[int]) -> str:

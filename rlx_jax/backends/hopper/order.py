@@ -26,6 +26,7 @@ class TileOrder(NamedTuple):
     last_section: int = 0
     descending: bool = False
     uneven: bool = False  # Blocks claim tiles as they finish, instead of taking every nth.
+    batch_first: bool = False  # Batch rows that share a bias run together, while it is in L2.
     run: int = 1  # This many tiles in a row go to one block.
     chained: bool = False  # A tile waits for the tile with the rows before its own.
 
@@ -51,7 +52,8 @@ class TileOrder(NamedTuple):
             row_block = select(within_last >= 0, last_row_block, row_block)
             head = select(within_last >= 0, first_head + last_head, head)
         row_block = self.row_blocks - 1 - row_block if self.descending else row_block
-        return *split(head, self.heads), row_block
+        batch, head = split(head, self.batch)[::-1] if self.batch_first else split(head, self.heads)
+        return batch, head, row_block
 
 
 def forward_order(
@@ -60,6 +62,7 @@ def forward_order(
     geometry = problem.geometry
     heads = geometry.num_heads // (tiles.consumers if tiles.across_heads else 1)
     order = TileOrder(geometry.batch, heads, pl.cdiv(geometry.query_length, tiles.queries))
+    order = order._replace(batch_first=_shares_bias(problem, operands))
     if not _uneven(problem, operands):
         return order
     return order.balanced(2 * cores)._replace(descending=problem.window[1] is not None)
@@ -72,11 +75,17 @@ def backward_order(
     order = TileOrder(
         geometry.batch, geometry.num_kv_heads, pl.cdiv(geometry.key_length, tiles.keys)
     )
+    order = order._replace(batch_first=_shares_bias(problem, operands))
     if tiles.resident:
         return order._replace(run=order.row_blocks, uneven=tables.depends_on_data(operands))
     if problem.reproducible_grad:
         return order.balanced(cores, _CHAINED_HEADS)._replace(chained=True)
     return order.balanced(cores) if _uneven(problem, operands) else order
+
+
+def _shares_bias(problem: Problem, operands: Operands) -> bool:
+    bias = operands.bias
+    return bias is not None and bias.shape[0] < problem.geometry.batch and min(bias.shape[1:3]) > 1
 
 
 def _uneven(problem: Problem, operands: Operands) -> bool:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics, sums
+from rlx_jax.backends.hopper import buffers, guarded, intrinsics, sums
 from rlx_jax.backends.hopper.backward_memory import Shared
 from rlx_jax.backends.hopper.intrinsics import ROWS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.persistent import Tile
@@ -159,22 +159,22 @@ class Resident(QuerySums):
         problem, passed, shared = self.kernel.problem, self.kernel.passed, self.kernel.shared
         assert passed.result is not None and passed.result.statistics is not None
         batch, (head, block) = self.tile.batch, self._place(index)
-        rows = self._row_block(block) * WARPGROUP_ROWS + intrinsics.row_indices()
-        inside = jnp.minimum(rows, problem.geometry.query_length - 1)
-        statistics = passed.result.statistics.at[batch, head]
-        maximum, log2_total = (
-            intrinsics.gather(statistics.at[i], inside, layout=ROWS) for i in (0, 1)
-        )
-        stage, within = (
-            shared.query_ring.wait(count),
-            pl.ds(self._row_block(0) * WARPGROUP_ROWS, WARPGROUP_ROWS),
-        )
+        first = self._row_block(block) * WARPGROUP_ROWS
+
+        def per_row(ref: Ref) -> Array:
+            return guarded.load(ref, [first], (WARPGROUP_ROWS,), ROWS)
+
+        maximum, log2_total = (per_row(passed.result.statistics.at[batch, head, i]) for i in (0, 1))
+        stage = shared.query_ring.wait(count)
+        within = pl.ds(self._row_block(0) * WARPGROUP_ROWS, WARPGROUP_ROWS)
         output, d_output = (
-            buffers.read(x.at[stage, :, :, within]) for x in (shared.queries, shared.d_outputs)
+            buffers.from_planes(buffers.read(blocks.at[stage, :, :, within]))
+            for blocks in (shared.queries, shared.d_outputs)
         )
-        delta = (output * d_output).sum(1)
+        delta = intrinsics.fold(jnp.add, output * d_output).sum(1)
         if passed.d_residual is not None:
-            delta -= intrinsics.gather(passed.d_residual.at[batch, :, head], inside, layout=ROWS)
+            delta -= per_row(passed.d_residual.at[batch, :, head])
+        rows = first + plgpu.broadcasted_iota(jnp.int32, delta.shape, 0, layout=ROWS)
         valid = rows < visible_band(problem, self.kernel.operands, batch).rows
         terms = RowTerms.of(problem, self.kernel.operands, maximum, log2_total, delta, valid)
         for which, term in enumerate(terms):

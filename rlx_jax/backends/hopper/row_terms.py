@@ -48,13 +48,13 @@ class RowTerms(NamedTuple):
         return cls(*(jnp.where(valid, term, zeros) for term in terms))
 
 
-SHIFT, DELTA, OFFSET, HAS_OFFSET = range(4)
+SHIFT, DELTA, OFFSET = range(3)
 
 
 def prepare(
     problem: Problem, operands: Operands, result: Result, cotangent: Result, block: int
 ) -> Array:
-    """`[B,H,blocks,4,block]`: the terms, and whether any query of the block has an offset."""
+    """`[B,H,blocks,3,block]`: the terms of every query."""
     geometry = problem.geometry
     assert result.statistics is not None
     output, d_output = (geometry.output.read([x.output]) for x in (result, cotangent))
@@ -71,5 +71,4 @@ def prepare(
     terms = RowTerms.of(problem, operands, *statistics, delta.swapaxes(1, 2), valid)
     padding = ((0, 0), (0, 0), (0, -geometry.query_length % block))
     blocks = [jnp.pad(term, padding).reshape(*term.shape[:2], -1, block) for term in terms]
-    largest = jnp.broadcast_to(jnp.abs(blocks[OFFSET]).max(-1, keepdims=True), blocks[0].shape)
-    return jnp.stack([*blocks, largest], axis=3)
+    return jnp.stack(blocks, axis=3)

@@ -10,8 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import backward_memory, bias, forward_kernel, persistent, transfers
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
+from rlx_jax.backends.hopper import (
+    backward_memory,
+    bias,
+    forward_kernel,
+    persistent,
+    tables,
+    transfers,
+)
 from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
@@ -60,7 +66,12 @@ def _forward_shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTil
             continue
         take_turns = consumers > 1 and geometry.value_dim <= 128
         tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns)
-        if geometry.group % consumers == 0 and consumers > 1 and not per_head and not bias.is_streamed(operands):
+        if (
+            geometry.group % consumers == 0
+            and consumers > 1
+            and not per_head
+            and not bias.is_streamed(operands)
+        ):
             yield replace(tiles, across_heads=True)
         yield tiles
 
@@ -77,14 +88,19 @@ def _forward_cycles(problem: Problem, tiles: ForwardTiles, device: Device) -> fl
     features = (geometry.head_dim + geometry.value_dim) * (2 * _planes(problem) - 1)
     step = (tiles.keys + 40) * (5.4 + tiles.consumers * (1.4 + features / 58))
     row_blocks = pl.cdiv(geometry.query_length, tiles.queries)
-    count = geometry.batch * geometry.num_heads * row_blocks // (tiles.consumers if tiles.across_heads else 1)
+    count = (
+        geometry.batch
+        * geometry.num_heads
+        * row_blocks
+        // (tiles.consumers if tiles.across_heads else 1)
+    )
     return pl.cdiv(count, device.cores) * (steps + 1) * step
 
 
 def _forward_buffers(shape: ForwardTiles, least_stages: int) -> Iterator[ForwardTiles]:
     """From the most memory to the least."""
     staged = [shape.staged_features] + [x for x in (128, 64) if x < shape.staged_features]
-    for stages, slots, features in itertools.product((4, 3, least_stages), (2, 1), staged):
+    for stages, slots, features in itertools.product((4, least_stages), (2, 1), staged):
         if stages <= 2 or (slots, features) == (2, shape.staged_features):
             yield replace(shape, stages=stages, query_slots=slots, staged_features=features)
 
@@ -99,26 +115,36 @@ def backward_tiles(problem: Problem, operands: Operands, device: Device) -> Back
     return next(fitting, None)
 
 
-def _backward_choices(problem: Problem, operands: Operands, device: Device) -> Iterator[BackwardTiles]:
+def _backward_choices(
+    problem: Problem, operands: Operands, device: Device
+) -> Iterator[BackwardTiles]:
     """From the fastest to the leanest."""
     geometry = problem.geometry
-    plain = not (_has_extras(operands) or problem.softcap or _by_threads(problem))
+    by_threads, extras = _by_threads(problem), _has_extras(operands) or operands.bias is not None
+    plain = not (by_threads or extras or problem.softcap)
     # dK and dV take half a register for each feature.
     features = geometry.head_dim + geometry.value_dim
-    spare = features <= (256 if plain else 128 // _planes(problem))
     staged = 2 * pl.cdiv(geometry.head_dim, 32) * 32
-    if features <= (256 if plain else 192 // _planes(problem) + 32):
+    if features <= (256 if not by_threads else 192 if _planes(problem) == 1 else 128):
+        spare = features <= (256 if plain else 128 // _planes(problem))
         narrow = BackwardTiles(128, 64, 2, 1, 2, staged, spare_registers=spare)
         if _may_be_resident(problem, device):
             for slots, width in ((2, staged), (2, 64), (1, 64)):
-                yield replace(narrow, resident=True, key_slots=slots, staged_features=min(width, staged))
-        if plain and features <= 128 and geometry.query_length > WARPGROUP_ROWS:
+                yield replace(narrow, resident=True, key_slots=slots, staged_features=width)
+        # Wider blocks of queries are faster, but waste more at an edge.
+        edges = geometry.query_length < 1024 or tables.depends_on_data(operands)
+        if plain and features <= 128 and not edges:
             yield replace(narrow, queries=128, spare_registers=False)
-        if plain and geometry.head_dim > 96:
-            yield replace(narrow, staged_features=128, splits_features=True)
-        for stages, slots, width in itertools.product((3, 2, 1), (2, 1), (staged, 64)):
+        if geometry.head_dim > 96 and not by_threads:
+            for width in (128, 64):
+                yield replace(narrow, staged_features=width, splits_features=True)
+        for stages, slots, width in itertools.product((4, 3, 2, 1), (2, 1), (staged, 64)):
             if stages <= 2 or width == staged:
                 yield replace(narrow, stages=stages, key_slots=slots, staged_features=width)
+    elif plain and features <= 320:
+        yield BackwardTiles(
+            128, 64, 2, 1, 2, 96, splits_features=True, spare_registers=False, lean=True
+        )
     for stages, staged in itertools.product((2, 1), (128, 64, 32)):
         yield BackwardTiles(64, 64, stages, 1, 1, staged, splits_features=True)
 
@@ -127,7 +153,7 @@ def _may_be_resident(problem: Problem, device: Device) -> bool:
     geometry = problem.geometry
     heads = geometry.batch * geometry.num_kv_heads
     # A block then runs a whole head, which pays if that is short or there are heads for all.
-    pays = geometry.key_length <= 512 and (geometry.key_length <= 256 or heads >= device.cores)
+    pays = geometry.key_length <= 128 or heads >= device.cores // 2
     return pays and geometry.head_dim == geometry.value_dim and "scale" not in problem.gradients
 
 
@@ -141,5 +167,5 @@ def _by_threads(problem: Problem) -> bool:
 
 def _has_extras(operands: Operands) -> bool:
     """Whether an option needs registers for each score."""
-    extras = (operands.bias, operands.mask, operands.alibi_slopes, operands.dropout_seeds)
-    return any(array is not None for array in extras)
+    gathers_bias = operands.bias is not None and not bias.is_streamed(operands)
+    return gathers_bias or operands.alibi_slopes is not None or operands.dropout_seeds is not None

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper.intrinsics import (
-    COLUMNS,
-    ROWS,
-    STRIP,
-    TILE,
-    WARPGROUP_ROWS,
-    Ref,
-    gather,
-    row_indices,
-)
+from rlx_jax.backends.hopper import guarded
+from rlx_jax.backends.hopper.intrinsics import COLUMNS, ROWS, STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core import dropout, score
 from rlx_jax.core.integers import Integer
-from rlx_jax.core.mask import Band, query_offset
+from rlx_jax.core.mask import Band, query_offset, visible_band
 from rlx_jax.core.softmax import spread
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Operands, Problem
@@ -32,6 +24,40 @@ def scale_of(problem: Problem, refs: Operands, batch: Array) -> Any:
     return problem.scale if refs.scale is None else refs.scale[batch]
 
 
+def row_band(problem: Problem, refs: Operands, batch: Array, transposed: bool) -> Band:
+    """What is visible whatever the queries' positions, with keys as rows if `transposed`."""
+    band = visible_band(problem, refs, batch)
+    band = band if refs.query_positions is None else band._replace(low=None, high=None)
+    return band.transposed() if transposed else band
+
+
+class Axis(NamedTuple):
+    """The queries or the keys of a block."""
+
+    first: Array
+    axis: int
+    shape: tuple[int, int]
+
+    @property
+    def indices(self) -> Array:
+        return self.first + plgpu.broadcasted_iota(jnp.int32, self._size, 0, layout=self._layout)
+
+    def read(self, ref: Ref) -> Array:
+        """A whole block, from an array with one value for each index."""
+        return self.spread(guarded.load(ref, [self.first], self._size, self._layout))
+
+    def spread(self, vector: Array) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [self.axis]), TILE)
+
+    @property
+    def _size(self) -> tuple[int]:
+        return (self.shape[self.axis],)
+
+    @property
+    def _layout(self) -> Any:
+        return COLUMNS if self.axis else ROWS
+
+
 @dataclass(frozen=True)
 class Scores:
     """The scores of 64 rows from `first_row` on. Rows are queries, or keys if `transposed`."""
@@ -39,34 +65,31 @@ class Scores:
     problem: Problem
     refs: Operands
     batch: Array
-    head: Array
+    head: Integer
     first_row: Array
-    columns: int
+    width: int
     band: Band
     transposed: bool = False
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return WARPGROUP_ROWS, self.columns
+    def rows(self) -> Axis:
+        return Axis(self.first_row, 0, (WARPGROUP_ROWS, self.width))
 
-    @property
-    def rows(self) -> Array:
-        return self.first_row + row_indices()
-
-    @property
-    def scale(self) -> float | Array:
-        return scale_of(self.problem, self.refs, self.batch)
+    def columns(self, block: Integer) -> Axis:
+        return Axis(block * self.width, 1, (WARPGROUP_ROWS, self.width))
 
     def scaled(self, products: Array) -> score.Logits:
-        return score.scaled(products, self.scale, self.problem.softcap)
+        scale = scale_of(self.problem, self.refs, self.batch)
+        return score.scaled(products, scale, self.problem.softcap)
 
     def biased(self, logits: score.Logits, block: Array, bias: Array | None) -> score.Logits:
         """`bias` is this block of a streamed bias."""
         alibi = None
         if self.refs.alibi_slopes is not None:
-            queries, keys = (self.spread(*axis) for axis in self._axes(block))
-            positions = queries + query_offset(self.problem, self.refs, self.batch)
-            alibi = score.alibi(self.refs.alibi_slopes[self.batch, self.head], positions, keys)
+            queries, keys = self._queries_and_keys(block)
+            positions = self._positions(queries) + query_offset(self.problem, self.refs, self.batch)
+            slope = self.refs.alibi_slopes[self.batch, self.head]
+            alibi = score.alibi(slope, positions, keys.spread(keys.indices))
         if self.refs.bias is not None and bias is None:
             bias = self._read(self.refs.bias, self.problem.bias_rows, block)
         return score.biased(logits, bias, alibi)
@@ -90,18 +113,29 @@ class Scores:
         if (seeds := self.refs.dropout_seeds) is None:
             return None
         query_hash, key_hash = (
-            self.spread(dropout.position_hash(seeds[self.batch, self.head, side], index), axis)
-            for side, (index, axis) in enumerate(self._axes(block))
+            axis.spread(dropout.position_hash(seeds[self.batch, self.head, side], axis.indices))
+            for side, axis in enumerate(self._queries_and_keys(block))
         )
         return dropout.kept(query_hash, key_hash, self.problem.dropout_rate)
 
-    def spread(self, vector: Array, axis: int) -> Array:
-        """A whole block from one value for each index of `axis`."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [axis]), TILE)
-
     def _visible(self, block: Array) -> Array:
+        refs, (queries, keys) = self.refs, self._queries_and_keys(block)
+        visible = self._in_band(block)
+        if refs.query_positions is not None:
+            start, stop = visible_band(self.problem, refs, self.batch).diagonals(
+                self._positions(queries)
+            )
+            visible &= (keys.spread(keys.indices) >= start) & (keys.spread(keys.indices) < stop)
+        if refs.query_segments is not None and refs.key_segments is not None:
+            query_ids = queries.read(refs.query_segments.at[self.batch])
+            visible &= query_ids == keys.read(refs.key_segments.at[self.batch])
+        if refs.mask is not None:
+            visible &= self._read(refs.mask, self.problem.mask_rows, block).astype(jnp.int32) != 0
+        return visible
+
+    def _in_band(self, block: Array) -> Array:
         # The barrier keeps these bounds from being held in registers through unmasked steps.
-        rows = lax.optimization_barrier(self.first_row) + row_indices()
+        rows = self.rows._replace(first=lax.optimization_barrier(self.first_row)).indices
         start, stop = self.band.diagonals(rows)
         if self.transposed:
             # Not `band.bounds`: Mosaic GPU takes a select between two scalars to be unsigned.
@@ -109,43 +143,32 @@ class Scores:
         # A thread holds the same columns of every strip, so relative to those each test is one
         # comparison with a constant.
         strip = (WARPGROUP_ROWS, STRIP)
-        origin = block * self.columns + plgpu.broadcasted_iota(jnp.int32, strip, 1, layout=TILE)
+        origin = block * self.width + plgpu.broadcasted_iota(jnp.int32, strip, 1, layout=TILE)
 
         def before(bound: Integer) -> Array:
             relative = (spread(bound, strip) if jnp.ndim(bound) else bound) - origin
-            return jnp.concatenate([relative > first for first in range(0, self.columns, STRIP)], 1)
+            return jnp.concatenate([relative > first for first in range(0, self.width, STRIP)], 1)
 
-        visible = before(stop) if self.band.low is None else before(stop) & ~before(start)
-        if self.refs.query_segments is not None and self.refs.key_segments is not None:
-            ids = (self.refs.query_segments.at[self.batch], self.refs.key_segments.at[self.batch])
-            query_ids, key_ids = map(self._read_vector, ids, self._axes(block))
-            visible &= query_ids == key_ids
-        if self.refs.mask is not None:
-            visible &= self._read(self.refs.mask, self.problem.mask_rows, block) != 0
-        return visible
+        return before(stop) if self.band.low is None else before(stop) & ~before(start)
 
-    def _axes(self, block: Array) -> list[tuple[Array, int]]:
-        """The indices of the queries and of the keys, each with the axis that it runs along."""
-        columns = plgpu.broadcasted_iota(jnp.int32, self.shape[1:], 0, layout=COLUMNS)
-        axes = [(self.rows, 0), (block * self.columns + columns, 1)]
-        return axes[::-1] if self.transposed else axes
+    def _queries_and_keys(self, block: Array) -> list[Axis]:
+        return [self.rows, self.columns(block)][:: -1 if self.transposed else 1]
 
-    def _read_vector(self, ref: Ref, along: tuple[Array, int]) -> Array:
-        index, axis = along
-        inside = jnp.minimum(index, ref.shape[0] - 1)
-        return self.spread(gather(ref, inside, layout=COLUMNS if axis else ROWS), axis)
+    def _positions(self, queries: Axis) -> Array:
+        if self.refs.query_positions is None:
+            return queries.spread(queries.indices)
+        return queries.read(self.refs.query_positions.at[self.batch])
 
     def _read(self, ref: Ref, rows: Layout | None, block: Array) -> Array:
         """A block of a mask or bias, read in place whichever of its axes broadcast."""
         assert rows is not None
         plane = ref.at[rows(self.batch), self.head if ref.shape[1] > 1 else 0]
-        queries, keys = self._axes(block)
+        queries, keys = self._queries_and_keys(block)
+        if plane.shape == (1, 1):
+            return plgpu.layout_cast(jnp.full(queries.shape, plane[0, 0]), TILE)
         if plane.shape[0] == 1:
-            return self._read_vector(plane.at[0], keys)
+            return keys.read(plane.at[0])
         if plane.shape[1] == 1:
-            return self._read_vector(plane.at[:, 0], queries)
-        indices = (
-            self.spread(jnp.minimum(index, size - 1), axis)
-            for (index, axis), size in zip((queries, keys), plane.shape, strict=True)
-        )
-        return gather(plane, *indices, layout=TILE)
+            return queries.read(plane.at[:, 0])
+        corner = (self.first_row, block * self.width)
+        return guarded.load(plane, corner, queries.shape, TILE, transposed=self.transposed)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.core.mask import Band, visible_band
-from rlx_jax.core.schedule import Blocks, band_blocks, mask_blocks, segment_blocks
+from rlx_jax.core.mask import Band, query_bounds, visible_band
+from rlx_jax.core.schedule import Blocks, band_blocks, bounds_blocks, mask_blocks, segment_blocks
 from rlx_jax.problem import Operands, Problem
 
 
 class Tables(NamedTuple):
     """The four integers of `Blocks` on the last axis, for each block of rows."""
 
-    segments: Array | None
+    segments: Array | None  # With the positions of the queries, if they have their own.
     mask: Array | None
 
     def schedule(
@@ -50,11 +51,14 @@ def build(
     transposed: bool = False,
 ) -> Tables:
     """Rows are queries, or keys if `transposed`."""
-    segments = mask = None
+    by_row, mask = [], None
     if operands.query_segments is not None and operands.key_segments is not None:
-        ids = (operands.query_segments, operands.key_segments)
-        row_ids, column_ids = ids[::-1] if transposed else ids
-        segments = jnp.stack(segment_blocks(row_ids, column_ids, block_rows, block_columns), -1)
+        ids = (operands.query_segments, operands.key_segments)[:: -1 if transposed else 1]
+        by_row.append(segment_blocks(ids[0], ids[1], block_rows, block_columns))
+    if operands.query_positions is not None:
+        bounds, keys = query_bounds(problem, operands), problem.geometry.key_length
+        by_row.append(bounds_blocks(bounds, keys, block_rows, block_columns, transposed))
+    segments = jnp.stack(reduce(Blocks.intersect, by_row), -1) if by_row else None
     if operands.mask is not None:
         columns = problem.geometry.query_length if transposed else problem.geometry.key_length
         blocks = mask_blocks(operands.mask, columns, block_rows, block_columns, transposed)
@@ -79,7 +83,10 @@ def readable(operands: Operands) -> Operands:
 def depends_on_data(operands: Operands) -> bool:
     """Whether the schedule is unknown until the kernel runs."""
     arrays = (operands.query_lengths, operands.key_lengths, operands.query_offset)
-    return any(array is not None for array in (*arrays, operands.query_segments, operands.mask))
+    return any(
+        array is not None
+        for array in (*arrays, operands.query_segments, operands.query_positions, operands.mask)
+    )
 
 
 def may_be_empty(problem: Problem, operands: Operands) -> bool:

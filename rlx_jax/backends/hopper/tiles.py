@@ -40,6 +40,11 @@ class BackwardTiles:
     resident: bool = False  # dQ of a whole head stays in shared memory.
     splits_features: bool = False  # Each consumer computes half of the features of dQ.
     spare_registers: bool = True  # dV starts before the gradient of the scores is known.
+    lean: bool = False  # The weights are kept in 16 bits only, and dP starts after them.
+
+    @property
+    def overlaps_query(self) -> bool:
+        return self.splits_features and self.spare_registers and not self.shares_keys
 
     @property
     def shares_keys(self) -> bool:

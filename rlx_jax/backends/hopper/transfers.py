@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, guarded, intrinsics
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper import buffers, guarded, intrinsics, swizzled
+from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core.integers import Integer, divide, maximum
 from rlx_jax.layout import Geometry, Placement, block_slices, block_spec
 
@@ -74,7 +74,7 @@ class ByCopyEngine:
             self.start(loads, landed)
             plgpu.barrier_wait(landed)
             for load in loads:
-                intrinsics.clear_rows(load.block.at[0], valid_rows)
+                swizzled.clear_rows(load.block.at[0], valid_rows)
             intrinsics.fence_writes()
             for _ in range(self.arrivals(*(load.block for load in loads))):
                 plgpu.barrier_arrive(produced)
@@ -128,10 +128,13 @@ class ByThreads:
             for piece in range(pieces):
                 for first in range(0, rows, WARPGROUP_ROWS // 2):
                     shape = (min(WARPGROUP_ROWS // 2, rows - first), width)
-                    if sum(values.size for _, values in in_flight) >= 128 * self.REGISTERS_IN_FLIGHT:
+                    if (
+                        sum(values.size for _, values in in_flight)
+                        >= 128 * self.REGISTERS_IN_FLIGHT
+                    ):
                         land()
-                    corner = (jnp.int32(row_block * rows + first), jnp.int32(piece * width))
-                    values = guarded.load(source.whole, corner, jnp.int32(length), shape, _along_rows(width))
+                    corner = (row_block * rows + first, piece * width)
+                    values = guarded.load(source.whole, corner, shape, _along_rows(width), length)
                     in_flight.append((block.at[:, piece, first : first + shape[0]], values))
         land()
         intrinsics.fence_writes()
@@ -140,13 +143,15 @@ class ByThreads:
     def store(
         self, values: Array, staging: Ref, target: Head, row_block: Integer, feature: Integer = 0
     ) -> None:
-        guarded.store(target.whole, (jnp.int32(row_block * WARPGROUP_ROWS), jnp.int32(feature)), values)
+        guarded.store(target.whole, (row_block * WARPGROUP_ROWS, feature), values, TILE)
 
 
 def _along_rows(width: int) -> Any:
     """A register layout in which neighbouring threads hold neighbouring pairs of a row."""
     rows = 64 // width
-    tiling = plgpu.Tiling(((4 * rows, width), (rows, width), (2,)) if rows > 1 else ((4, width), (2,)))
+    tiling = plgpu.Tiling(
+        ((4 * rows, width), (rows, width), (2,)) if rows > 1 else ((4, width), (2,))
+    )
     if rows > 1:
         return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)

@@ -1,0 +1,102 @@
+"""Accesses to swizzled shared memory that Pallas has no spelling for.
+
+A swizzle moves 16-byte chunks within a row: with rows of 128 bytes, chunk `c` of row `r` lies at
+`c ^ (r % 8)`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref, scf, vector
+
+from rlx_jax.backends.hopper.intrinsics import (
+    SCALAR,
+    STRIP,
+    TILE,
+    WARPGROUP_ROWS,
+    Ref,
+    fragment,
+    scalars,
+)
+
+
+def ref_type(block: Ref) -> Any:
+    """How inline code is told of a block whose rows are one swizzle wide."""
+    return plgpu.RefType((plgpu.SwizzleTransform(block.shape[-1] * block.dtype.itemsize),))
+
+
+def read_transposed(block: Ref) -> Array:
+    """`[64, rows]` from `[pieces, rows, width]`: 64 features in rows of 128 bytes."""
+    shape = (WARPGROUP_ROWS, block.shape[1])
+    result = plgpu.ShapeDtypeStruct(shape, block.dtype, TILE)
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(block),), return_type=result)
+    def load_transposed(_: Any, memory: Any) -> Any:
+        loaded = [memref.load(memory, place) for place in _transposed_places(memory)]
+        return fragment(loaded, shape, mgpu.WGMMA_LAYOUT)
+
+    return load_transposed(block)
+
+
+def write_transposed(block: Ref, values: Array) -> None:
+    """The inverse of `read_transposed`."""
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(block), TILE))
+    def store_transposed(_: Any, memory: Any, values: Any) -> None:
+        for value, place in zip(scalars(values), _transposed_places(memory), strict=True):
+            memref.store(value, memory, place)
+
+    store_transposed(block, values)
+
+
+def clear_rows(block: Ref, first_row: Array) -> None:
+    """Zeroes `[pieces, rows, width]` from `first_row` on."""
+    pieces, rows, width = block.shape
+    chunk = 16 // block.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(block), SCALAR))
+    def clear(_: Any, memory: Any, first_row: Any) -> None:
+        thread = arith.remui(_index(mgpu.thread_idx()), _constant(128))
+        column = arith.remui(arith.muli(thread, _constant(chunk)), _constant(width))
+        start = arith.divui(thread, _constant(width // chunk))
+        start = arith.addi(start, _index(first_row.registers.item()))
+        element = memory.type.element_type
+        zeros = vector.broadcast(ir.VectorType.get((chunk,), element), mgpu.c(0, element))
+        for row in scf.for_(start, _constant(rows), _constant(128 * chunk // width)):
+            for piece in range(pieces):
+                vector.store(zeros, memory, [_constant(piece), row, column], alignment=16)
+            scf.yield_([])
+
+    clear(block, first_row)
+
+
+def _transposed_places(memory: Any) -> Iterator[list[Any]]:
+    """Where a thread's elements lie. Its rows repeat from strip to strip, as does their swizzle."""
+    _, rows, width = memory.type.shape
+    feature, row = (
+        mgpu.FragmentedArray.broadcasted_iota(
+            ir.IntegerType.get_signless(32),
+            (WARPGROUP_ROWS, STRIP),
+            axis,
+            mgpu.WGMMA_LAYOUT,
+            is_signed=False,
+        )
+        for axis in (0, 1)
+    )
+    parts = (feature // width, row, (feature % width) ^ (row * (width // 8)))
+    places = [[*map(_index, place)] for place in zip(*map(scalars, parts), strict=True)]
+    for first in range(0, rows, STRIP):
+        for piece, row, column in places:
+            yield [piece, arith.addi(row, _constant(first)), column]
+
+
+def _constant(value: int) -> Any:
+    return mgpu.c(value, ir.IndexType.get())
+
+
+def _index(value: Any) -> Any:
+    return arith.index_castui(ir.IndexType.get(), value)
