@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rlx_jax import layout, onnx, ragged
 from rlx_jax.attention import dot_product_attention, packed_attention
 from rlx_jax.cache import KVCache, PagedKVCache, cached_attention
+from rlx_jax.fuse import fuse_packed_qkv
 from rlx_jax.merge import merge_attention
 from rlx_jax.plan import Plan, explain
 from rlx_jax.ragged import ragged_attention
@@ -31,6 +32,7 @@ __all__ = [
     "cached_attention",
     "dot_product_attention",
     "explain",
+    "fuse_packed_qkv",
     "layout",
     "merge_attention",
     "onnx",

@@ -68,20 +68,17 @@ def attention(
         raise ValueError("past_key and past_value must be given together, got only one")
     if nonpad_kv_seqlen is not None and past_key is not None:
         raise ValueError("nonpad_kv_seqlen describes a cache in K and V; drop it or past_key")
-    inputs = jax.tree.map(
-        jnp.asarray,
-        (Q, K, V, attn_mask, past_key, past_value),
-        is_leaf=lambda x: isinstance(x, list),
-    )
-    _check_ranks(*inputs[:3], onnx_attributes)
+    query, key, value = jnp.asarray(Q), jnp.asarray(K), jnp.asarray(V)
+    optional = (None if x is None else jnp.asarray(x) for x in (attn_mask, past_key, past_value))
+    _check_ranks(query, key, value, onnx_attributes)
     if (lengths := nonpad_kv_seqlen) is not None:
-        lengths = indices.integers("nonpad_kv_seqlen", lengths, "[B]", inputs[1].shape[:1])
-        indices.check_range("nonpad_kv_seqlen", lengths, 0, inputs[1].shape[-2], "the length of K")
+        lengths = indices.integers("nonpad_kv_seqlen", lengths, "[B]", key.shape[:1])
+        indices.check_range("nonpad_kv_seqlen", lengths, 0, key.shape[-2], "the length of K")
     static = (tuple(sorted(onnx_attributes.items())), bool(return_scores))
     if onnx_attributes.get("softmax_precision") == _DOUBLE:
         precision = "highest"
     options: Options = {"implementation": implementation, "precision": precision}
-    return run_compiled(_attend, (*inputs, lengths), static, options)
+    return run_compiled(_attend, (query, key, value, *optional, lengths), static, options)
 
 
 def _attend(
@@ -109,9 +106,9 @@ def _attend(
     # Flat inputs are read as they lie, since XLA cancels the two transposes.
     in_place = flat and past_key is None
     options |= _score_options(attributes) | {"layout": "BSHD" if in_place else "BHSD"}
-    qkv = (array.swapaxes(1, 2) if in_place else array for array in (query, key, value))
     wide = _working_dtype(query, key, value, attributes)
-    call = describe_separate(*(array.astype(wide) for array in qkv), bias, mask, options)
+    qkv = [(x.swapaxes(1, 2) if in_place else x).astype(wide) for x in (query, key, value)]
+    call = describe_separate(qkv[0], qkv[1], qkv[2], bias, mask, options)
     output = call.run().astype(dtype)
     mode = attributes.get("qk_matmul_output_mode", _SCALED)
     scores = _scores(call, mode).astype(dtype) if return_scores else None

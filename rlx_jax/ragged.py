@@ -98,8 +98,9 @@ def offsets_to_segment_ids(offsets: ArrayLike, total: int) -> Int32[Array, " tot
     """The sequence of each of `total` tokens, and `N` for those after the last offset."""
     offsets = _inside(_checked_offsets("offsets", offsets, total), total)
     tokens = jnp.arange(total, dtype=jnp.int32)
-    # Unrolled, the search is one fused kernel.
-    return jnp.searchsorted(offsets, tokens, side="right", method="scan_unrolled") - 1
+    # On a GPU the first is one kernel, and the second one for every two halvings.
+    method = "compare_all" if len(offsets) <= 64 else "scan_unrolled"
+    return jnp.searchsorted(offsets, tokens, side="right", method=method) - 1
 
 
 def segment_ids_to_offsets(segment_ids: ArrayLike, count: int) -> Int32[Array, " count+1"]:
@@ -117,6 +118,8 @@ def pad(tokens: ArrayLike, offsets: ArrayLike, length: int) -> Shaped[Array, "N 
     offsets = _checked_offsets("offsets", offsets, len(tokens))
     lengths = offsets[1:] - offsets[:-1]
     indices.check_range("each sequence's length", lengths, 0, length, "the padded length")
+    if not len(tokens):
+        return jnp.zeros((len(lengths), length, *tokens.shape[1:]), tokens.dtype)
     offsets = _inside(offsets, len(tokens))
     source = offsets[:-1, None] + jnp.arange(length, dtype=jnp.int32)[None]
     source = jnp.where(source < offsets[1:, None], source, len(tokens))

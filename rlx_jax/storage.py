@@ -61,9 +61,8 @@ def packed_storage(
         )
     _check_heads(heads, kv_heads, dim, f"qkv {qkv.shape} with num_kv_heads={num_kv_heads}")
     batch, length = (1, *leading)[-2:]
-    geometry = Geometry(
-        *map(int, (batch, length, length, heads, kv_heads, dim, dim)), dtype=qkv.dtype, packed=True
-    )
+    heads, kv_heads, dim = int(heads), int(kv_heads), int(dim)  # They may be NumPy integers.
+    geometry = Geometry(batch, length, length, heads, kv_heads, dim, dim, qkv.dtype, packed=True)
     features = (heads * dim,) if flat else (heads, dim)
     stored = qkv.reshape(geometry.query.stored_shape)
     return Storage(geometry, (stored,), (*leading, *features), (*leading, heads))

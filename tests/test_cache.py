@@ -1,5 +1,7 @@
 """Both caches against the oracle on the whole sequences, and what happens when they run out."""
 
+import pathlib
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -65,7 +67,8 @@ def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
         qkv = [array[rows, positions] for array in (call.query, call.key, call.value)]
         for array in qkv:
             array[~real] = np.nan
-        cache, outputs = decode(cache, (*qkv, counts))
+        with backend.context():
+            cache, outputs = jax.block_until_ready(decode(cache, (*qkv, counts)))
         outputs, done = np.asarray(outputs), done + counts.sum(0)
         output[rows[real], positions[real]] = outputs[real]
         assert not outputs[~real].any()
@@ -74,16 +77,22 @@ def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
 
 
 @both
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_donated_step_holds_no_copy_of_the_cache(kind, platform):
+def test_a_donated_step_holds_no_copy_of_the_cache(kind):
     cache = jax.eval_shape(lambda: kind.create(2, 2**18, 2, 64, jnp.bfloat16))
     token = jax.ShapeDtypeStruct((2, 1, 2, 64), jnp.bfloat16)
-    with jax.default_device(platform):
-        run = jax.jit(partial(step, implementation="xla"), donate_argnums=0)
-        memory = run.lower(cache, token, token, token).compile().memory_analysis()
+    with jax.default_device("cpu"):
+        compiled = jax.jit(step, donate_argnums=0).lower(cache, token, token, token).compile()
+    memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes >= 4 * cache.key.size
-    # An accelerator takes larger steps, and here one step is the whole cache.
-    assert platform == "gpu" or memory.temp_size_in_bytes < cache.key.size / 20
+    assert memory.temp_size_in_bytes < cache.key.size / 20
+
+
+def test_the_examples_in_the_docs_run():
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "serving.md").read_text()
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["cache"].lengths.tolist() == [6, 4]
+    assert names["output"].shape == (2, 1, 4, 64)
 
 
 @both
@@ -195,6 +204,17 @@ def test_strict_promotion_and_64_bit_integers(kind):
         cache, _ = jax.eval_shape(run, np.ones((2, 3, 1, 1), np.float32), np.array([1, 2]))
         assert cache.lengths.dtype == np.int32
         assert jax.tree.leaves(cache) == jax.tree.leaves(jax.eval_shape(lambda: tiny(kind)))
+
+
+def test_append_keeps_an_explicit_sharding():
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    sharding = jax.NamedSharding(mesh, jax.P("x"))
+    cache, token = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (tiny(KVCache), TOKEN)
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        cache, _ = jax.eval_shape(step, cache, token, token, token)
+    assert cache.key.sharding.spec[0] == cache.lengths.sharding.spec[0] == "x"
 
 
 TOKEN, POOL = np.ones((2, 1, 1, 1), np.float32), np.ones((4, 16, 1, 1), np.float32)

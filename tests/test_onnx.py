@@ -116,7 +116,9 @@ def test_many_blocks_match_onnxruntime(backend, case):
     dtype, tolerance = (np.float16, 2e-3) if backend is HOPPER else (np.float32, 1e-5)
     inputs = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in inputs.items()}
     options = {"implementation": backend.implementation, "precision": "highest"}
-    for pair in zip(run_node(model.graph.node[0], inputs, **options), expected, strict=True):
+    with backend.context():
+        outputs = jax.device_get(run_node(model.graph.node[0], inputs, **options))
+    for pair in zip(outputs, expected, strict=True):
         np.testing.assert_allclose(*pair, rtol=tolerance, atol=tolerance)
 
 

@@ -10,7 +10,7 @@ from rlx_jax import ragged
 from rlx_jax.core.mask import Interval
 from rlx_jax.core.schedule import bounds_blocks, segment_blocks
 from tests.support.accuracy import assert_accurate
-from tests.support.backends import HOPPER, REFERENCE, XLA, XLA_ON_GPU, on
+from tests.support.backends import HOPPER, REFERENCE, XLA, on
 from tests.support.calls import random_call
 
 SLOPES = np.array([0.05, 0.01], np.float32)
@@ -31,7 +31,7 @@ def as_dense(query_offsets, key_offsets, tokens, is_causal=False, window=None, s
     return random_call(*tokens, **sizes, mask=mask, bias=bias, return_residual=True, **lengths)
 
 
-def check(implementation, query_offsets, key_offsets, tokens, **rule):
+def check(backend, query_offsets, key_offsets, tokens, **rule):
     call = as_dense(query_offsets, key_offsets or query_offsets, tokens, **rule)
     call.query[:, query_offsets[-1] :] = np.nan
     for array in (call.key, call.value):
@@ -47,7 +47,7 @@ def check(implementation, query_offsets, key_offsets, tokens, **rule):
                 local_window_size=rule.get("window"),
                 alibi_slopes=rule.get("slopes"),
                 return_residual=True,
-                implementation=implementation,
+                implementation=backend.implementation,
             )
 
         result, pull_back = jax.vjp(attend, *qkv)
@@ -55,14 +55,15 @@ def check(implementation, query_offsets, key_offsets, tokens, **rule):
 
     offsets = [np.array(ends) for ends in (query_offsets, key_offsets) if ends]
     qkv = call.query[0], call.key[0], call.value[0]
-    results = call.named(both_passes(qkv, offsets, (call.d_output[0], call.d_residual[0])))
+    with backend.context():
+        results = call.named(both_passes(qkv, offsets, (call.d_output[0], call.d_residual[0])))
     assert_accurate(results, call)
     return {name: array[0, 0] for name, array in results.items()}
 
 
 @on(XLA, HOPPER)
 def test_tokens_after_the_last_offset_give_zeros(backend):
-    results = check(backend.implementation, [0, 144, 144, 432, 944], None, (946, 946), is_causal=1)
+    results = check(backend, [0, 144, 144, 432, 944], None, (946, 946), is_causal=1)
     for name in ("output", "d_query", "d_key", "d_value"):
         assert not results[name][944:].any()
 
@@ -70,24 +71,16 @@ def test_tokens_after_the_last_offset_give_zeros(backend):
 @on(XLA, HOPPER)
 def test_keys_without_queries_have_zero_gradients(backend):
     offsets = [0, 0, 302, 512, 512], [0, 317, 535, 640, 1024]
-    results = check(backend.implementation, *offsets, (512, 1024))
+    results = check(backend, *offsets, (512, 1024))
     for name in ("d_key", "d_value"):
         assert not results[name][:317].any() and not results[name][640:].any()
 
 
-@on(REFERENCE, XLA, XLA_ON_GPU)
+@on(REFERENCE, XLA, HOPPER)
 def test_queries_are_the_last_positions_of_their_sequence(backend):
     # One query, more queries than keys, no keys, and a chunk of a longer sequence.
     offsets = [0, 1, 300, 310, 590], [0, 400, 500, 500, 1100]
-    check(backend.implementation, *offsets, (600, 1111), is_causal=True, window=150, slopes=SLOPES)
-
-
-def test_hopper_never_ignores_the_positions():
-    query, key = jnp.ones((8, 2, 64), jnp.bfloat16), jnp.ones((16, 2, 64), jnp.bfloat16)
-    options = {"is_causal": True, "implementation": "mosaic_gpu"}
-    with pytest.raises(ValueError, match="position for each query"):
-        rlx_jax.ragged_attention(query, key, key, [0, 3, 8], [0, 9, 16], **options)
-    jax.eval_shape(lambda x: rlx_jax.ragged_attention(x, x, x, [0, 8], [0, 8], **options), query)
+    check(backend, *offsets, (600, 1111), is_causal=True, window=150, slopes=SLOPES)
 
 
 def test_vmap_over_offsets_equals_a_loop():
@@ -129,12 +122,21 @@ def test_the_schedule_from_bounds_is_tight(transposed):
         assert strip[:, 8 * full_start : 8 * full_stop].all()
 
 
-def test_a_block_visits_only_its_own_sequences():
-    offsets = np.array([0, 100, 100, 700, 1024])
-    ids = ragged.offsets_to_segment_ids(offsets, 1024)[None]
-    blocks = jax.jit(segment_blocks, static_argnums=(2, 3))(ids, ids, 128, 128)
-    assert blocks.start.tolist() == [[0, 0, 0, 0, 0, 0, 5, 5]]
-    assert blocks.stop.tolist() == [[6, 6, 6, 6, 6, 8, 8, 8]]
+def test_a_million_tokens_get_a_tight_schedule_in_little_memory():
+    total, block = 1_000_000, 128
+    offsets = np.sort([0, total, *np.random.default_rng(0).integers(total, size=1000)])
+
+    def schedule(offsets):
+        ids = ragged.offsets_to_segment_ids(offsets, total)[None]
+        return segment_blocks(ids, ids, block, block)
+
+    compiled = jax.jit(schedule).lower(offsets).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100 * total
+    blocks, first = compiled(offsets), np.arange(0, total, block)
+    start = offsets[np.searchsorted(offsets, first, "right") - 1]
+    stop = offsets[np.searchsorted(offsets, np.minimum(first + block, total))]
+    np.testing.assert_array_equal(blocks.start, [start // block])
+    np.testing.assert_array_equal(blocks.stop, [-(-stop // block)])
 
 
 def test_conversions_agree():
@@ -160,6 +162,10 @@ def test_conversions_agree():
         "lengths": [3, 0, 2],
         "padded": [[1, 2, 3], [0, 0, 0], [9, 10, 0]],
     }
+
+
+def test_no_tokens_pad_to_zeros():
+    assert ragged.pad(np.ones(0), [0, 0], 2).tolist() == [[0, 0]]
 
 
 def attend(*offsets, shape=(8, 2, 4), **options):

@@ -120,6 +120,16 @@ class Cache(ABC):
 
 @jax.jit
 def _append[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
+    mesh = jax.typeof(cache.key).sharding.mesh
+    if not mesh.explicit_axes:
+        return _appended(cache, key, value, counts)
+    # A scatter has no rule for explicit shardings, so the compiler partitions it.
+    as_before = jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), cache)
+    append = jax.sharding.auto_axes(_appended, axes=mesh.explicit_axes, out_sharding=as_before)
+    return append(cache, key, value, counts)
+
+
+def _appended[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
     width = key.shape[1]
     fits = ~cache.overflowed & (counts >= 0) & (counts <= width)
     fits &= cache.lengths + counts <= cache.capacity

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Int32
 
 from rlx_jax.core.integers import Integer, clamp, divide, divide_up, maximum, minimum, select
 from rlx_jax.core.mask import Band, Interval
+
+# Bounds the memory of a schedule, which for a million tokens compares 2**26 pairs of blocks.
+_PAIRS_AT_ONCE = 2**22
+
+
+class _Range(NamedTuple):
+    lowest: Array
+    highest: Array
 
 
 class Blocks(NamedTuple):
@@ -82,11 +92,16 @@ def segment_blocks(
     block_columns: int,
 ) -> Blocks:
     """Schedules `[batch, row_blocks]` from each block's range of segment ids."""
-    rows = _blocked(row_ids, 1, block_rows)[:, :, None]
-    columns = _blocked(column_ids, 1, block_columns)[:, None]
-    some = (rows.min(-1) <= columns.max(-1)) & (columns.min(-1) <= rows.max(-1))
-    every = (rows.min(-1) == columns.max(-1)) & (columns.min(-1) == rows.max(-1))
-    return summarised_blocks(some, every)
+
+    def compare(rows: _Range, columns: _Range) -> tuple[Array, Array]:
+        some = (rows.lowest <= columns.highest) & (columns.lowest <= rows.highest)
+        return some, (rows.lowest == columns.highest) & (columns.lowest == rows.highest)
+
+    def extremes(ids: Array, block: int) -> _Range:
+        ids = _blocked(ids, 1, block)
+        return _Range(ids.min(-1), ids.max(-1))
+
+    return _compared(compare, extremes(row_ids, block_rows), extremes(column_ids, block_columns))
 
 
 def bounds_blocks(
@@ -97,13 +112,21 @@ def bounds_blocks(
     It takes the place of `band_blocks` under `query_positions`. With `transposed`, rows are keys.
     """
     block_queries, block_keys = (block_rows, block_columns)[:: -1 if transposed else 1]
-    start, stop = (_blocked(end, 1, block_queries)[:, :, None] for end in bounds)
-    first = jnp.arange(0, keys, block_keys, dtype=jnp.int32)[None, None]
-    lowest = jnp.where(start < stop, start, keys).min(-1)
-    highest = jnp.where(start < stop, stop, 0).max(-1)
-    some = (lowest < jnp.minimum(first + block_keys, keys)) & (first < highest)
-    every = (start.max(-1) <= first) & (first + block_keys <= stop.min(-1))
-    return summarised_blocks(*(x.swapaxes(1, 2) if transposed else x for x in (some, every)))
+    start, stop = (_blocked(end, 1, block_queries) for end in bounds)
+    hull = Interval(
+        jnp.where(start < stop, start, keys).min(-1), jnp.where(start < stop, stop, 0).max(-1)
+    )
+    of_queries = hull, Interval(start.max(-1), stop.min(-1))
+    first_keys = jnp.arange(0, keys, block_keys, dtype=jnp.int32)[None]
+
+    def compare(of_queries: tuple[Interval, Interval], first: Array) -> tuple[Array, Array]:
+        hull, common = of_queries
+        some = (hull.start < jnp.minimum(first + block_keys, keys)) & (first < hull.stop)
+        return some, (common.start <= first) & (first + block_keys <= common.stop)
+
+    if transposed:
+        return _compared(lambda rows, columns: compare(columns, rows), first_keys, of_queries)
+    return _compared(compare, of_queries, first_keys)
 
 
 def mask_blocks(
@@ -125,6 +148,19 @@ def mask_blocks(
         return jnp.broadcast_to(summary, (*summary.shape[:3], divide_up(columns, block_columns)))
 
     return summarised_blocks(arrange(blocks.any((3, 5))), arrange(blocks.all((3, 5))))
+
+
+def _compared(
+    compare: Callable[[Any, Any], tuple[Array, Array]], rows: Any, columns: Any
+) -> Blocks:
+    """Summarises every pair of blocks, from pytrees of arrays `[batch, blocks]`."""
+
+    def schedule(row: Any) -> Blocks:
+        return summarised_blocks(*compare(jax.tree.map(lambda x: x[:, None], row), columns))
+
+    at_once = max(_PAIRS_AT_ONCE // jax.tree.leaves(columns)[0].size, 1)
+    blocks = lax.map(schedule, jax.tree.map(jnp.transpose, rows), batch_size=at_once)
+    return jax.tree.map(jnp.transpose, blocks)
 
 
 def _blocked(array: Array, axis: int, block: int) -> Array:
