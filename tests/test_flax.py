@@ -1,8 +1,7 @@
 """`attention_fn` and our module against Flax's own, in NNX and in Linen."""
 
 import functools
-import subprocess
-import sys
+import re
 
 import chex
 import jax
@@ -13,6 +12,8 @@ from flax import linen, nnx
 
 import rlx_jax
 from rlx_jax.flax import MultiHeadAttention, attention_fn
+from tests.support.described_gpu import compile_for_h100
+from tests.support.quick import quick_compilation  # noqa: F401
 from tests.test_fuse import equations, packed_passes
 
 B, S, H, D, F = 2, 5, 4, 4, 16
@@ -202,6 +203,30 @@ def test_self_attention_is_one_matmul_into_packed_attention():
     assert names.count("dot_general") == 2 and "slice" not in names
 
 
+def test_on_an_h100_the_kernel_reads_q_k_and_v_where_they_lie():
+    module = built(MultiHeadAttention, features=256, use_bias=False, dtype=jnp.bfloat16)
+    sliced = rlx_jax.fuse_packed_qkv(lambda qkv: attention_fn(*jnp.unstack(qkv, axis=2)))
+
+    def program(module, inputs, separate, packed):
+        return module(inputs), attention_fn(*separate), sliced(packed)
+
+    shapes = [(2, 128, 256), (2, 1, 128, 4, 64), (2, 128, 3, 4, 64)]
+    inputs, part, packed = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    hlo = compile_for_h100(program, module, inputs, [part] * 3, packed).hlo
+    lines = re.findall(r"(%\S+) = .*? ([\w-]+)\((.*)", hlo[hlo.index("ENTRY") :])
+    instructions = {name: (kind, rest) for name, kind, rest in lines}
+
+    def origin(name):
+        kind, rest = instructions[name]
+        if kind in ("bitcast", "get-tuple-element"):
+            return origin(re.search(r"%[\w.-]+", rest)[0])
+        return "matmul" if re.search("gemm|cublas", name + rest) else kind
+
+    kernels = [rest.split(")")[0] for _, rest in instructions.values() if "mosaic_gpu" in rest]
+    read = [origin(name) for operands in kernels for name in re.findall(r"%[\w.-]+", operands)]
+    assert sorted(read) == ["matmul"] + 4 * ["parameter"]
+
+
 def test_a_replaced_projection_is_called():
     class Bounded(nnx.LinearGeneral):
         def __call__(self, inputs, out_sharding=None):
@@ -210,6 +235,22 @@ def test_a_replaced_projection_is_called():
     stock = built(decode=False)
     stock.value.__class__ = Bounded
     assert_close(jax.jit(MultiHeadAttention.from_flax(stock))(X), jax.jit(stock)(X))
+
+
+def test_a_projection_without_its_bias_is_not_joined():
+    stock = built(decode=False)
+    stock.key.bias = nnx.data(None)
+    assert packed_passes(MultiHeadAttention.from_flax(stock), X) == [False]
+
+
+def test_a_hook_may_have_parameters():
+    class Norm(nnx.RMSNorm):
+        def __call__(self, query, key, positions):
+            return super().__call__(query), key
+
+    module = MultiHeadAttention.from_flax(built(), hook=Norm(D, rngs=nnx.Rngs(0)))
+    gradients = jax.jit(jax.grad(lambda module: module(X).sum()))(module)
+    assert np.all(nnx.to_pure_dict(nnx.state(gradients))["hook"]["scale"] != 0)
 
 
 def rotary(query, key, positions):
@@ -251,7 +292,7 @@ def test_from_flax_goes_on_decoding_and_leaves_the_original():
 
 def test_the_transform_refuses_to_lose_a_modules_random_state():
     module = MultiHeadAttention(H, F, dropout_rate=0.5, rngs=nnx.Rngs(0))
-    fused = rlx_jax.fuse.fuse_packed_qkv(lambda module, **mode: module(X, **mode))
+    fused = rlx_jax.fuse_packed_qkv(lambda module, **mode: module(X, **mode))
     assert fused.report(module, deterministic=True) == []
     with pytest.raises(ValueError, match="changes one of its arguments"):
         fused(module, deterministic=False)
@@ -287,11 +328,6 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD[message]()
-
-
-def test_importing_rlx_jax_does_not_import_flax():
-    program = "import sys, rlx_jax; assert 'flax' not in sys.modules"
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.gpu

@@ -8,9 +8,9 @@ import pytest
 from jax import lax
 from jax.extend.core import check_jaxpr, jaxprs_in_params
 
-from rlx_jax import dot_product_attention
-from rlx_jax.fuse import fuse_packed_qkv
+from rlx_jax import dot_product_attention, fuse_packed_qkv
 from rlx_jax.fuse.views import View
+from tests.support.quick import quick_compilation  # noqa: F401
 
 # Three heads and three positions, so that a cut along the wrong axis has the right shape.
 B, S, H, D = 2, 3, 3, 4
@@ -38,7 +38,9 @@ def loss(function):
 
 def assert_same_values_and_gradients(fused, function, qkv=QKV, tolerance=1e-5):
     both = jax.jit(lambda x: [(f(x), jax.grad(loss(f))(x)) for f in (fused, function)])
-    chex.assert_trees_all_close(*both(qkv), atol=tolerance, rtol=tolerance)
+    chex.assert_trees_all_close(
+        *jax.tree.map(np.float32, both(qkv)), atol=tolerance, rtol=tolerance
+    )
 
 
 def attend(*qkv, **options):
@@ -153,6 +155,22 @@ def test_fuses_inside_shard_map():
     assert packed_passes(jax.grad(loss(fuse_packed_qkv(function))), QKV) == [True, True]
 
 
+def test_fuses_inside_a_while_loop_and_a_jit_with_no_arguments():
+    def loop():
+        return lax.while_loop(lambda x: x.sum() < 0, lambda x: x + indexed(x)[:, :, None], QKV)
+
+    assert packed_passes(fuse_packed_qkv(jax.jit(loop))) == [True]
+
+
+def test_decorates_a_method():
+    class Layer:
+        @fuse_packed_qkv
+        def __call__(self, qkv):
+            return indexed(qkv)
+
+    assert packed_passes(Layer(), QKV) == [True]
+
+
 def test_options_closures_and_static_arguments_pass_through():
     def model(bias, qkv, transform):
         @transform
@@ -209,3 +227,10 @@ def test_views_hold_the_elements_that_numpy_holds():
             held = view.offset + np.tensordot(view.strides, np.indices(view.shape), 1)
             np.testing.assert_array_equal(held, array)
     assert described > 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [indexed, heads_first])
+def test_on_the_gpu(function):
+    qkv = jax.random.normal(jax.random.key(0), (4, 197, 3, 4, 64), jnp.bfloat16)
+    assert_same_values_and_gradients(fuse_packed_qkv(function), function, qkv, tolerance=2e-2)

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from rlx_jax import arguments
 from rlx_jax.attention import Call, describe_packed, describe_separate, run_compiled
-from rlx_jax.backends import reference
 from rlx_jax.layout import Layout
 from rlx_jax.options import Options
 
@@ -170,12 +169,13 @@ def _weights(call: Call) -> Array:
     """`[B,H,Sq,Sk]`, before dropout: a softmax is the gradient of its log-sum-exp."""
     sizes, operands = call.problem.geometry, call.operands
     shape = (sizes.batch, sizes.num_heads, sizes.query_length, sizes.key_length)
-    problem = replace(call.problem, return_residual=True, bias_rows=Layout(sizes.batch, 1))
+    rows = Layout(sizes.batch, 1)
+    problem = replace(
+        call.problem, implementation="reference", return_residual=True, bias_rows=rows
+    )
 
     def total(bias: Array) -> Array:
-        residual = reference.forward(problem, operands._replace(bias=bias)).residual
-        assert residual is not None
-        return residual.sum()
+        return Call(call.storage, problem, operands._replace(bias=bias)).run()[1].sum()
 
     bias = jnp.zeros(()) if operands.bias is None else operands.bias
     weights = jax.grad(total)(jnp.broadcast_to(bias.astype(problem.accumulator_dtype), shape))

@@ -180,6 +180,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             and self.hook is None
             and not self.normalize_qk
             and all(map(_is_plain_linear, layers))
+            and len({(x.dtype, x.precision, x.promote_dtype, x.bias is None) for x in layers}) == 1
             and not any(_may_shard_heads(layer.kernel[...]) for layer in layers)
         )
 
@@ -189,8 +190,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         kernel = jnp.concatenate([layer.kernel[...] for layer in layers], axis=-2)
         biases = [layer.bias[...] for layer in layers if layer.bias is not None]
         bias = jnp.concatenate(biases) if biases else None
-        inputs, kernel, bias = self.qkv_promote_dtype((inputs, kernel, bias), dtype=self.dtype)
-        packed = jnp.tensordot(inputs, kernel, 1, precision=self.precision)
+        inputs, kernel, bias = self.query.promote_dtype(
+            (inputs, kernel, bias), dtype=self.query.dtype
+        )
+        packed = jnp.tensordot(inputs, kernel, 1, precision=self.query.precision)
         return packed if bias is None else packed + jnp.expand_dims(bias, range(inputs.ndim - 1))
 
     def _separate(
@@ -243,7 +246,9 @@ def _annotations(heads: str | None, features: str | None) -> dict[str, Any]:
 
 def _is_plain_linear(layer: Any) -> bool:
     """A replaced layer or a custom matmul, as for LoRA or quantisation, must itself be called."""
-    return type(layer) is nnx.LinearGeneral and not (layer.dot_general or layer.dot_general_cls)
+    return type(layer) is nnx.LinearGeneral and not (
+        layer.dot_general or layer.dot_general_cls or layer.preferred_element_type
+    )
 
 
 def _may_shard_heads(kernel: Array) -> bool:
