@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,7 @@ def pass_function(
 
 
 def installed_peers(platform: str) -> list[str]:
-    peers = ["xla", "cudnn"] if platform == "gpu" else ["xla"]
+    peers = ["xla", *{"gpu": ["cudnn"], "tpu": ["splash"]}.get(platform, [])]
     if platform != "cpu" and importlib.util.find_spec("tokamax"):
         peers.append("tokamax")
     if platform == "gpu" and importlib.util.find_spec("flash_attn3_jax"):
@@ -197,10 +198,49 @@ def _fa3_splits(workload: Workload) -> int:
     return max(1, min(132 // workload.kv_heads, workload.kv_len // 256))
 
 
+def _splash(
+    workload: Workload, operands: Operands, indices: Indices, block: int = 512, fused: bool = True
+) -> jax.Array:
+    """`fused` is its one-kernel backward pass, which writes a dQ for every block of keys."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    shape = (workload.q_len, workload.kv_len)
+    _refuse(
+        bias=workload.bias,
+        query_offsets=_is_shifted(workload),
+        float16=workload.dtype == "float16",
+        lengths_not_divisible_by_128=any(length % 128 for length in shape),
+    )
+    mask: Any = splash.FullMask(shape)
+    if workload.window:
+        mask = splash.LocalMask(shape, (workload.window - 1, 0), offset=0)
+    elif workload.causal:
+        mask = splash.CausalMask(shape)
+    rows, columns = (math.gcd(length, block) if length > block else length for length in shape)
+    fused = fused and not workload.window  # Its grid would not shrink to the window.
+    sizes: dict[str, Any] = {"use_fused_bwd_kernel": fused}
+    for kernel in ("", "_dkv") if fused else ("", "_dkv", "_dq"):
+        sizes |= {f"block_q{kernel}": rows, f"block_kv{kernel}": columns}
+    attention = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * workload.heads),
+        block_sizes=splash.BlockSizes(**sizes),
+        attn_logits_soft_cap=workload.softcap,
+    )
+    segments = None
+    if workload.documents:
+        segments = splash.SegmentIds(indices.segment_ids, indices.segment_ids)
+    elif workload.lengths:  # It takes no lengths, so the padding is a segment.
+        pairs = zip(shape, (indices.query_lengths, indices.key_lengths), strict=True)
+        segments = splash.SegmentIds(*(jnp.int32(jnp.arange(n) >= x[:, None]) for n, x in pairs))
+    query, key, value = (array.swapaxes(1, 2) for array in unpack(operands))
+    return jax.vmap(attention)(query * workload.head_dim**-0.5, key, value, segments).swapaxes(1, 2)
+
+
 CONTENDERS: dict[str, Attention] = {
     OURS: _ours,
     "xla": _xla,
     "cudnn": _cudnn,
     "tokamax": _tokamax,
     "fa3": _fa3,
+    "splash": _splash,
 }

@@ -8,6 +8,7 @@ from rlx_jax.layout.geometry import Placement, in_order
 from rlx_jax.layout.nested import Index
 
 LANES = 128
+ALL_ROWS = slice(None)
 
 
 def block_spec(placement: Placement, rows: int, columns: int | None = None) -> pl.BlockSpec:
@@ -70,9 +71,9 @@ class HeadBlocks:
         first = self.placement.first_head // self.heads
         return batch, row_block, first + head_block if self.is_aligned else 0
 
-    def head(self, index: int) -> tuple[int | slice, ...]:
+    def head(self, index: int, rows: Index = ALL_ROWS) -> tuple[Index, ...]:
         """Selects one head, `[rows, dim]`, from a block."""
         if self.placement.order == "BHSD":
-            return (index,)
+            return index, rows
         index += 0 if self.is_aligned else self.placement.first_head
-        return slice(None), slice(index * self.placement.dim, (index + 1) * self.placement.dim)
+        return rows, slice(index * self.placement.dim, (index + 1) * self.placement.dim)

@@ -20,7 +20,7 @@ from rlx_jax.backends.tpu.schedule import Scalars, Schedule, Step, Table
 from rlx_jax.backends.tpu.scores import Tile
 from rlx_jax.core import dropout
 from rlx_jax.layout import Geometry, Placement
-from rlx_jax.layout.blocks import HeadBlocks
+from rlx_jax.layout.blocks import ALL_ROWS, HeadBlocks
 from rlx_jax.problem import Operands
 
 # The grid: batch, block of key heads, and these.
@@ -37,6 +37,7 @@ class _Gradients(NamedTuple):
 
 
 def backward(call: Pass, inputs: BackwardInputs, schedule: Schedule) -> Operands:
+    """dQ, dK and dV come apart even for packed input."""
     geometry = call.problem.geometry
     if call.tiles.span >= geometry.key_length:
         scalars = schedule.scalars(call.operands)
@@ -47,7 +48,7 @@ def backward(call: Pass, inputs: BackwardInputs, schedule: Schedule) -> Operands
     placements = (separate.query, separate.key, separate.value)
     qkv = tuple(x.reshape(at.stored_shape) for x, at in zip(found, placements, strict=False))
     return Operands(
-        (jnp.concatenate(qkv, axis=2),) if geometry.packed else qkv,
+        qkv,
         scale=None if found.scale is None else found.scale.sum((1, 2, 3)),
         alibi_slopes=None if found.alibi_slopes is None else found.alibi_slopes.sum((2, 3)),
     )
@@ -140,31 +141,34 @@ def _kernel(
     last = {axis: pl.program_id(axis) == pl.num_programs(axis) - 1 for axis in _INNER_AXES}
     starts_heads = first[_QUERY_AXIS] & first[_COLUMN_AXIS]
 
-    pl.when(starts_heads & first[_MEMBER_AXIS])(partial(_clear, sums.key, sums.value))
+    # Mosaic unrolls an operation over all its registers, so a span is taken a block at a time.
+    @pl.when(starts_heads & first[_MEMBER_AXIS])
+    def _start_keys() -> None:
+        @pl.loop(0, tiles.span // tiles.keys)
+        def _block(block: Array) -> None:
+            _clear(sums.key, sums.value, rows=_rows(block, tiles.keys))
+
     pl.when(starts_heads)(partial(_clear, outputs.scale, outputs.alibi_slopes))
     pl.when(first[_COLUMN_AXIS])(partial(_clear, sums.query))
 
     def add(key_block: Array, is_masked: bool) -> None:
         tile = Tile(call, step, inputs.scores, key_block, is_masked)
         key_block -= 0 if step.scalars.first is None else step.scalars.first[1]
-        keys = pl.ds(pl.multiple_of(key_block * tiles.keys, tiles.keys), tiles.keys)
-        _add_tile(tile, inputs, keys, sums, outputs)
+        _add_tile(tile, inputs, _rows(key_block, tiles.keys), sums, outputs)
 
     step.visit(call.operands, add)
 
-    def scale() -> Any:
-        return (
-            problem.scale if problem.scale is not None else step.scalars.operands.scale[step.batch]
-        )
-
     @pl.when(last[_COLUMN_AXIS])
     def _end_queries() -> None:
-        _store(geometry.query, sums.query, scale(), outputs.query, inputs.d_query)
+        _store(geometry.query, sums.query, step.scale, outputs.query, earlier=inputs.d_query)
 
     @pl.when(last[_COLUMN_AXIS] & last[_QUERY_AXIS] & last[_MEMBER_AXIS])
     def _end_keys() -> None:
-        _store(geometry.key, sums.key, scale(), outputs.key)
-        _store(geometry.value, sums.value, dropout.gain(problem.dropout_rate), outputs.value)
+        @pl.loop(0, tiles.span // tiles.keys)
+        def _block(block: Array) -> None:
+            rows, gain = _rows(block, tiles.keys), dropout.gain(problem.dropout_rate)
+            _store(geometry.key, sums.key, step.scale, outputs.key, rows)
+            _store(geometry.value, sums.value, gain, outputs.value, rows)
 
 
 def _add_tile(
@@ -181,15 +185,26 @@ def _add_tile(
             outputs.alibi_slopes[each.head] += terms.sum(0, keepdims=True)
 
 
-def _clear(*refs: Any) -> None:
+def _rows(block: Array, size: int) -> Any:
+    return pl.ds(pl.multiple_of(block * size, size), size)
+
+
+def _clear(*refs: Any, rows: Any = ALL_ROWS) -> None:
     for ref in refs:
         if ref is not None:
-            ref[...] = jnp.zeros(ref.shape, ref.dtype)
+            ref[:, rows] = jnp.zeros(ref.at[:, rows].shape, ref.dtype)
 
 
-def _store(placement: Placement, sums: Any, factor: Any, target: Any, earlier: Any = None) -> None:
+def _store(
+    placement: Placement,
+    sums: Any,
+    factor: Any,
+    target: Any,
+    rows: Any = ALL_ROWS,
+    earlier: Any = None,
+) -> None:
     heads = sums.shape[0]
     for head in range(heads):
-        place = HeadBlocks(placement, heads).head(head)
-        total = sums[head] * factor
+        place = HeadBlocks(placement, heads).head(head, rows)
+        total = sums[head, rows] * factor
         target[place] = (total if earlier is None else total + earlier[place]).astype(target.dtype)

@@ -82,6 +82,11 @@ class Step:
         return divide(self.head_block, heads_served // self.tiles.heads)
 
     @property
+    def scale(self) -> float | Array:
+        static = self.problem.scale
+        return self.scalars.operands.scale[self.batch] if static is None else static
+
+    @property
     def key_block(self) -> Array:
         """The block to fetch. An idle step repeats a neighbour's, which costs no copy."""
         return self._keys()[1]

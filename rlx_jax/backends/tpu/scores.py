@@ -31,7 +31,7 @@ class Tile:
     def __init__(
         self, call: Pass, step: Step, refs: Inputs, key_block: Array, is_masked: bool
     ) -> None:
-        self.call, self.step, self.refs, self.is_masked = call, step, refs, is_masked
+        self.step, self.refs, self.is_masked = step, refs, is_masked
         self.problem, self.tiles, self.scalars = call.problem, call.tiles, step.scalars.operands
         self.shape = (self.tiles.queries, self.tiles.keys)
         self.first_key = key_block * self.tiles.keys
@@ -70,9 +70,9 @@ class Tile:
         return lax.dot_general(left.astype(right.dtype), right, axes, precision, jnp.float32)
 
     def scores(self, head: int, products: Array) -> Scores:
-        scale: Any = self.problem.scale
-        if scale is None:
-            scale = jnp.full(self.keys.shape, self.scalars.scale[self.step.batch])
+        scale = self.step.scale
+        if self.problem.scale is None:  # Keeps float arithmetic off the scalar unit.
+            scale = jnp.full(self.keys.shape, scale)
         capped = score.scaled(products, scale, self.problem.softcap)
         bias = alibi = None
         if self.refs.bias is not None:

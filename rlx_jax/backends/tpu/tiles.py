@@ -94,16 +94,16 @@ def _candidates(problem: Problem, operands: Operands, device: Device) -> Iterato
     is_short = geometry.query_length <= FEW_QUERIES
     largest = LARGEST_BLOCK
     if (left := problem.window[0]) is not None and (right := problem.window[1]) is not None:
-        # A block much wider than the window is mostly masked.
-        largest = min(largest, max(pl.next_power_of_2(max(left + right, 1)), 2 * LANES))
+        # A block much wider than the window is mostly masked, but a step must be worth its start.
+        smallest = LANES if geometry.group >= 4 else 2 * LANES
+        largest = min(largest, max(pl.next_power_of_2(max(left + right, 1)), smallest))
+    # Whole registers, which hold 16 rows of bfloat16 and 32 of an int8 mask.
+    few = 16 if geometry.query_length <= 16 and operands.mask is None else FEW_QUERIES
     sizes = [size for size in (512, 256, 128) if size <= largest]
     for size, (heads, kv_heads) in itertools.product(sizes, _head_counts(geometry)):
         keys = _even_block(geometry.key_length, 2 * size if is_short else size)
         if operands.page_table is not None:
             keys = min(keys, _MOST_PAGES * page_rows(operands, keys))
-        # An int8 mask has registers of 32 rows.
-        few = pl.cdiv(geometry.query_length, 16 if operands.mask is None else 32)
-        few *= 16 if operands.mask is None else 32
         queries = few if is_short else _even_block(geometry.query_length, size)
         yield Tiles(heads, kv_heads, queries, keys, vmem_capacity=capacity)
 
@@ -144,7 +144,7 @@ def _sized(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
 
     def blocks(rows: int, heads: int, *names: str, size: int = itemsize) -> int:
         shapes = (HeadBlocks(getattr(geometry, name), heads).block_shape(rows) for name in names)
-        return sum(2 * padded_bytes(shape[1:], size) for shape in shapes)  # type: ignore[arg-type]
+        return sum(2 * padded_bytes(shape[1:], size) for shape in shapes)
 
     def sums(heads: int, rows: int, *dims: int) -> int:
         return sum(padded_bytes((heads, rows, dim), 4) for dim in dims)
@@ -180,7 +180,7 @@ def score_block_shape(stored: tuple[int, ...], tiles: Tiles) -> tuple[int, ...]:
     return tuple(size if held > 1 else 1 for size, held in zip(sizes, stored[1:], strict=True))
 
 
-def padded_bytes(shape: tuple[int, ...], itemsize: int) -> int:
+def padded_bytes(shape: tuple, itemsize: int) -> int:
     """In VMEM the last two axes fill whole registers, of 128 lanes by 32 bytes."""
     *leading, rows, lanes = shape
     return math.prod(leading) * pl.cdiv(rows * itemsize, 32) * 32 * pl.cdiv(lanes, LANES) * LANES

@@ -1,0 +1,65 @@
+"""The copies that bring a call into a form that the kernels take. Most calls need none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rlx_jax.backends.tpu.launch import Pass
+from rlx_jax.backends.tpu.tiles import Tiles
+from rlx_jax.devices import Device
+from rlx_jax.layout import Geometry
+from rlx_jax.problem import Operands, Problem
+
+NATIVE_DTYPES = (jnp.bfloat16, jnp.float32)
+
+type TileRule = Callable[[Problem, Operands, Device], Tiles]
+
+
+def planned(problem: Problem, operands: Operands, device: Device, rule: TileRule) -> Pass:
+    """The pass that runs, with shapes for operands.
+
+    Heads that end inside a run of lanes come many to a block. Where VMEM cannot hold so many,
+    the call is transposed to BHSD, in which any one head is a block.
+    """
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, _native(x.dtype)), operands)
+    geometry = replace(problem.geometry, dtype=_native(problem.geometry.dtype))
+    problem = replace(problem, geometry=geometry)
+    if not rule(problem, shapes, device).fits and operands.page_table is None:
+        problem = replace(problem, geometry=replace(geometry, layout="BHSD", packed=False))
+    return Pass(problem, shapes, rule(problem, shapes, device))
+
+
+def with_arrays(call: Pass, given: Geometry, operands: Operands) -> Pass:
+    if call.problem.geometry.layout != given.layout:
+        parts = (given.query, given.key, given.value)
+        operands = operands._replace(qkv=tuple(x.read(operands.qkv).swapaxes(1, 2) for x in parts))
+    return replace(call, operands=jax.tree.map(lambda x: x.astype(_native(x.dtype)), operands))
+
+
+def converted(array: Array, source: Geometry, target: Geometry) -> Array:
+    """An output or a gradient, in the layout and the dtype of `target`."""
+    return (array if source.layout == target.layout else array.swapaxes(1, 2)).astype(target.dtype)
+
+
+def copies(problem: Problem, operands: Operands, passes: list[Pass]) -> tuple[str, ...]:
+    geometry, bias = problem.geometry, operands.bias
+    is_transposed = any(call.problem.geometry.layout != geometry.layout for call in passes)
+    made = {
+        "query, key and value, to float32": geometry.dtype not in NATIVE_DTYPES,
+        "query, key and value, to BHSD in a pass that would overflow VMEM": is_transposed,
+        "bias, to float32": bias is not None and bias.dtype not in NATIVE_DTYPES,
+        "mask, to int8": operands.mask is not None,
+        "the gradient, joined from its three parts": geometry.packed,
+        "any that XLA makes to view [B,S,H,D] as [B,S,H*D]": geometry.layout == "BSHD",
+    }
+    return tuple(copy for copy, is_made in made.items() if is_made)
+
+
+def _native(dtype: Any) -> np.dtype:
+    is_foreign = jnp.issubdtype(dtype, jnp.floating) and dtype not in NATIVE_DTYPES
+    return np.dtype(jnp.float32 if is_foreign else dtype)
