@@ -1,12 +1,17 @@
 """The examples at small size, and the module benchmark's training step."""
 
+import importlib
+
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import modules
-from examples import generate, train_encoder
 from tests.support.quick import quick_compilation  # noqa: F401
+
+pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind new versions of JAX.
+generate, train_encoder, modules = map(
+    importlib.import_module, ("examples.generate", "examples.train_encoder", "benchmarks.modules")
+)
 
 # The example's two default questions, of different lengths, in the chat format.
 PROMPTS = [

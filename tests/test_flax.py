@@ -1,37 +1,22 @@
-"""`attention_fn` and our module against Flax's own, in NNX and in Linen."""
+"""`attention_fn` and our module against NNX's own."""
 
 import functools
 import re
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
 import rlx_jax
-from rlx_jax.flax import MultiHeadAttention, attention_fn
+from rlx_jax.flax import attention_fn
 from tests.support.described_gpu import compile_for_h100
 from tests.support.quick import quick_compilation  # noqa: F401
+from tests.test_flax_linen import B, D, F, H, S, X, assert_close, float_mask, normal
 from tests.test_fuse import equations, packed_passes
 
-B, S, H, D, F = 2, 5, 4, 4, 16
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def float_mask(*shape):
-    """Flax's kind, in which no row is empty."""
-    mask = (normal(*shape, seed=7) > 0).astype(np.float32)
-    mask[..., 0] = 1
-    return mask
-
-
-def assert_close(actual, expected, tolerance=2e-5):
-    chex.assert_trees_all_close(actual, expected, atol=tolerance, rtol=tolerance)
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind new versions of JAX.
+MultiHeadAttention = rlx_jax.flax.MultiHeadAttention
 
 
 def built(kind=nnx.MultiHeadAttention, heads=H, features=F, **settings):
@@ -53,7 +38,6 @@ def results(module, *inputs, **arguments):
     return output, nnx.to_pure_dict(nnx.state(gradients)), d_inputs
 
 
-X = normal(B, S, F)
 CASES = {
     "float mask": ({}, (X,), {"mask": float_mask(B, 1, S, S)}),
     "causal grouped heads": ({"num_kv_heads": 2, "use_bias": False}, (X,), {"is_causal": True}),
@@ -74,37 +58,6 @@ def test_the_module_and_attention_fn_match_nnx(name):
     assert_close(results(MultiHeadAttention.from_flax(stock), *inputs, **arguments), expected)
     output = built(attention_fn=attention_fn, **settings)(*inputs, decode=False, **arguments)
     assert_close(output, expected[0])
-
-
-def test_masks_and_options_broadcast_over_any_batch_axes():
-    qkv = [normal(2, 3, 2, S, H, D, seed=seed) for seed in range(3)]
-    mask, bias = float_mask(2, 1, 1, 1, S, S), normal(3, 1, H, S, S)
-    lengths = np.arange(12).reshape(2, 3, 2) % S + 1
-    within = np.arange(S) < lengths[..., None, None, None]
-    expected = jax.jit(linen.dot_product_attention)(*qkv, bias, mask * within)
-    assert_close(attention_fn(*qkv, bias, mask, key_value_seq_lengths=lengths), expected)
-
-
-def test_dtype_is_that_of_flax():
-    query = jax.ShapeDtypeStruct((B, S, H, D), jnp.bfloat16)
-    key = jax.ShapeDtypeStruct((B, S, H, D), jnp.float32)
-    for dtype, expected in ((None, jnp.float32), (jnp.float16, jnp.float16)):
-        function = functools.partial(attention_fn, dtype=dtype)
-        assert jax.eval_shape(function, query, key, key).dtype == expected
-
-
-@pytest.mark.parametrize("broadcast", [True, False])
-def test_dropout_is_shared_by_all_rows_and_heads_only_if_broadcast(broadcast):
-    # With equal scores and one-hot values, the output is the pattern.
-    zeros, values = np.zeros((2, 2, 16, 2, 16), np.float32), np.eye(16, dtype=np.float32)[:, None]
-    drop = functools.partial(
-        attention_fn, zeros, zeros, zeros + values, broadcast_dropout=broadcast, dropout_rate=0.25
-    )
-    weights = np.moveaxis(drop(dropout_rng=jax.random.key(0)), -2, -3).reshape(8, -1)
-    assert_close(np.unique(weights.round(6)), np.array([0, 1 / 16 / 0.75], np.float32))
-    assert len(np.unique(weights, axis=0)) == (1 if broadcast else 8)
-    assert 0.15 < (weights == 0).mean() < 0.35
-    assert_close(drop(deterministic=True), zeros + 1 / 16)
 
 
 def test_the_module_draws_new_dropout_in_training_and_none_in_evaluation():
@@ -131,55 +84,12 @@ def test_nnx_sows_the_weights():
     assert_close(jax.jit(sown)(built(MultiHeadAttention, num_kv_heads=2)), expected)
 
 
-def test_linen_masks_and_sows():
-    inputs, mask = normal(3, 2, S, F), linen.make_causal_mask(np.ones((3, 1, S)))
-    variables = {"params": nnx.to_pure_dict(nnx.state(built()))}
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def run(function):
-        module = linen.MultiHeadDotProductAttention(H, attention_fn=function)
-        return module.apply(variables, inputs, mask=mask, sow_weights=True, mutable="intermediates")
-
-    assert_close(run(attention_fn), run(linen.dot_product_attention))
-
-
 def test_flax_decodes_through_attention_fn():
     module = built(attention_fn=attention_fn)
     expected = module(X, decode=False, is_causal=True)
     module.init_cache(X.shape)
     tokens = [X[:, i : i + 1] for i in range(S)]
     assert_close(np.concatenate([module(x, decode=True) for x in tokens], 1), expected)
-
-    decoder = linen.MultiHeadDotProductAttention(H, attention_fn=attention_fn, decode=True)
-    empty = jax.eval_shape(decoder.init, jax.random.key(0), X)["cache"]
-    state = {"cache": jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), empty)}
-    parameters = {"params": nnx.to_pure_dict(nnx.state(module, nnx.Param))}
-    for index, token in enumerate(tokens):
-        output, state = decoder.apply(parameters | state, token, mutable="cache")
-        assert_close(output[:, 0], expected[:, index])
-
-
-class FusedAttention(linen.Module):
-    """The Linen recipe of docs/flax.md."""
-
-    num_heads: int
-
-    @linen.compact
-    def __call__(self, inputs, **options):
-        features = inputs.shape[-1]
-        heads = (3, self.num_heads, features // self.num_heads)
-        qkv = linen.DenseGeneral(heads, name="qkv")(inputs)
-        attended = rlx_jax.packed_attention(qkv, **options)
-        return linen.DenseGeneral(features, axis=(-2, -1), name="out")(attended)
-
-
-def test_the_linen_recipe_takes_over_trained_parameters():
-    trained = nnx.to_pure_dict(nnx.state(built()))
-    parts = (trained[name] for name in ("query", "key", "value"))
-    qkv = jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=-3), *parts)
-    output = jax.jit(FusedAttention(H).apply)({"params": {"qkv": qkv, "out": trained["out"]}}, X)
-    expected = jax.jit(linen.MultiHeadDotProductAttention(H).apply)({"params": trained}, X)
-    assert_close(output, expected)
 
 
 def test_the_stored_parameters_never_change():
@@ -302,15 +212,7 @@ def ours(**settings):
     return built(MultiHeadAttention, **settings)
 
 
-Q = normal(B, S, H, D)
 BAD = {
-    "did you mean 'softcap'": lambda: attention_fn(Q, Q, Q, soft_cap=1.0),
-    "layout is no option": lambda: attention_fn(Q, Q, Q, layout="BHSD"),
-    "same batch axes": lambda: attention_fn(Q, Q[0], Q[0]),
-    "does not broadcast to the batch": lambda: attention_fn(*[Q[None]] * 3, mask=np.ones([3] * 5)),
-    "needs a key": lambda: attention_fn(Q, Q, Q, dropout_rate=0.1),
-    "qk_attn_weights_einsum": lambda: attention_fn(Q, Q, Q, qk_attn_weights_einsum=jnp.einsum),
-    "query's position": lambda: attention_fn(Q[:, :1], Q, Q, mask=Q[0, :, 0, 0], is_causal=True),
     "takes no attention_fn": lambda: ours(attention_fn=attention_fn),
     "pass the array sinks": lambda: ours(options={"sinks": np.zeros(H)}),
     "dropout_rate is no option": lambda: ours()(X, dropout_rate=0.1),

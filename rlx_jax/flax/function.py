@@ -1,11 +1,13 @@
 """Attention with Flax's conventions: float masks, any batch axes, broadcast dropout and sowing."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
@@ -14,6 +16,9 @@ from rlx_jax import arguments
 from rlx_jax.attention import Call, describe_packed, describe_separate, run_compiled
 from rlx_jax.layout import Layout
 from rlx_jax.options import Options
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 # The number of axes after the batch axes, for each argument that may have those.
 _RANKS = {"qkv": 3, "bias": 3, "mask": 3, "segment_ids": 1} | dict.fromkeys(
@@ -97,10 +102,12 @@ def attend(
     """Attention on Q, K and V or on one packed array. Sows the weights if there is a `module`."""
     static = (settings, module is not None)
     output, weights = run_compiled(_attend, (qkv, bias, mask), static, options)
-    if isinstance(module, nnx.Module):
-        module.sow(nnx.Intermediate, "attention_weights", weights)
-    elif module is not None:
+    if isinstance(module, linen.Module):
         module.sow("intermediates", "attention_weights", weights)
+    elif module is not None:
+        from flax.nnx import Intermediate  # Late, so that Linen needs no NNX.
+
+        module.sow(Intermediate, "attention_weights", weights)
     return output
 
 
