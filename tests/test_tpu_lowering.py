@@ -49,6 +49,14 @@ def test_workloads_lower(name):
     assert "rlx_attention_forward" in lowered.as_text()
 
 
+def test_both_passes_lower_inside_shard_map():
+    mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    gradient = jax.grad(lambda x: rlx_jax.packed_attention(x, is_causal=True).sum())
+    each = jax.shard_map(gradient, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
+    lowered = jax.jit(each).trace(array(2, 256, 3, 1, 128)).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("@tpu_custom_call") == 2
+
+
 def test_a_paged_step_lowers_with_64_bit_integers_enabled():
     with jax.enable_x64(True):
         cache = jax.eval_shape(lambda: rlx_jax.PagedKVCache.create(2, 999, 2, 128, "bfloat16"))

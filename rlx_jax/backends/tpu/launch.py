@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -147,7 +148,8 @@ class Pass:
             kernel(grid.step(scalars, *map(pl.program_id, axes)), *refs)
 
         arrays, shapes = jax.tree.map(lambda window: window.array, (inputs, outputs))
-        shapes = jax.tree.map(jax.ShapeDtypeStruct.like, shapes)
+        # Inside `shard_map`, a `ShapeDtypeStruct` would have to name the axes that it varies along.
+        shapes = jax.tree.map(lambda array: ShapedArray(array.shape, array.dtype), shapes)
         last_input = len(jax.tree.leaves((scalars, inputs))) - 1
         semantics: Any = ["parallel" if axis < grid.parallel_axes else "arbitrary" for axis in axes]
         limit = min(2 * self.tiles.vmem_bytes + 16 * MEBIBYTE, self.tiles.vmem_capacity * 7 // 8)
