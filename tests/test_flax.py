@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import rlx_jax
 from rlx_jax.flax import attention_fn
@@ -135,6 +136,22 @@ def test_on_an_h100_the_kernel_reads_q_k_and_v_where_they_lie():
     kernels = [rest.split(")")[0] for _, rest in instructions.values() if "mosaic_gpu" in rest]
     read = [origin(name) for operands in kernels for name in re.findall(r"%[\w.-]+", operands)]
     assert sorted(read) == ["matmul"] + 4 * ["parameter"]
+
+
+@pytest.mark.parametrize("heads", ["model", None])
+def test_annotations_shard_the_parameters_and_sharded_heads_are_not_joined(heads):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    inputs = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P("data")))
+
+    def run(inputs):
+        axes = {"head_axis": heads, "feature_axis": "data"}
+        module = MultiHeadAttention(H, F, num_kv_heads=2, rngs=nnx.Rngs(0), **axes)
+        return module(inputs), module.key.kernel[...], module.out.kernel[...]
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        specs = [tuple(array.sharding.spec) for array in jax.eval_shape(run, inputs)]
+        assert packed_passes(run, inputs) == [heads is None]
+    assert specs == [("data", None, None), ("data", heads, None), (heads, None, "data")]
 
 
 def test_a_replaced_projection_is_called():
