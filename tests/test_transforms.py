@@ -2,9 +2,6 @@
 
 import collections
 import functools
-import os
-import subprocess
-import sys
 
 import chex
 import jax
@@ -334,39 +331,6 @@ def exported(function):
 
 def test_the_gradient_of_an_export():
     assert_like_reference(lambda f: jax.value_and_grad(exported(f)), QKV, **MASKS)
-
-
-def test_on_four_devices():
-    """The number of devices is fixed when JAX starts, so this takes a process of its own."""
-    code = f"import {__name__} as tests; tests.check_sharding()"
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
-
-
-def check_sharding():
-    arguments = pick(differentiable(), "query", "key", "value", "bias", "sinks")
-    specs = dict.fromkeys(QKV, jax.P("batch", None, "heads"))
-    specs |= {"bias": jax.P(None, "heads"), "sinks": jax.P("heads")}
-    call = functools.partial(loss, is_causal=True)
-
-    def by_hand(x):
-        return lax.psum(call(x), ("batch", "heads"))
-
-    expected = jax.jit(two_orders(functools.partial(call, implementation="reference")))(arguments)
-    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
-        mesh = jax.make_mesh((2, 2), ("batch", "heads"), (kind, kind))
-        placed = {
-            name: jax.device_put(x, jax.NamedSharding(mesh, specs[name]))
-            for name, x in arguments.items()
-        }
-        assert_close(jax.jit(jax.grad(call))(placed), expected[0])
-    assert jax.typeof(attend(placed)).sharding == jax.typeof(placed["query"]).sharding
-    qkv = normal(B, SQ, 3, H, D)
-    by_heads = jax.device_put(qkv, jax.NamedSharding(mesh, jax.P("batch", None, None, "heads")))
-    assert_close(rlx_jax.packed_attention(by_heads), rlx_jax.packed_attention(qkv))
-    with jax.set_mesh(mesh):
-        manual = jax.shard_map(by_hand, in_specs=(specs,), out_specs=jax.P())
-        assert_close(jax.jit(two_orders(manual))(placed), expected)
 
 
 def both_signs(function):

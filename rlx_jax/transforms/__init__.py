@@ -3,11 +3,10 @@
 from functools import partial
 
 import jax
-from jax import lax
 
 from rlx_jax.backends import reference
 from rlx_jax.problem import Operands, Problem, Result
-from rlx_jax.transforms import batching, differentiation, lowering, primitives
+from rlx_jax.transforms import batching, differentiation, explicit, lowering, primitives, shards
 from rlx_jax.transforms.differentiation import CHECKPOINT_NAMES
 
 __all__ = ["CHECKPOINT_NAMES", "attend"]
@@ -20,52 +19,40 @@ for _primitive in (primitives.forward_p, primitives.tangent_p, primitives.backwa
 
 def attend(problem: Problem, operands: Operands) -> Result:
     """Runs a checked call. The backend is chosen later, when the device is known."""
-    operands = _varying_alike(operands)
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands))
-    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+    operands = shards.varying_alike(operands)
+    if (mesh := explicit.mesh_of(map(jax.typeof, jax.tree.leaves(operands)))) is None:
         return _attend(problem, operands)
-    # Backends know nothing of explicit shardings, so the compiler partitions them.
-    return jax.sharding.auto_axes(
-        partial(_attend, problem),
-        axes=mesh.explicit_axes,
-        out_sharding=_sharded_like_query(problem, operands, mesh),
-    )(operands)
+    shardings = explicit.like_query(problem, operands.qkv[0], mesh)
+    if _is_dense(problem) or (mesh.auto_axes and not mesh.manual_axes):
+        # The compiler divides plain `jnp`, and any call that automatic axes may divide too.
+        return jax.sharding.auto_axes(
+            partial(_attend, problem), axes=mesh.explicit_axes, out_sharding=shardings
+        )(operands)
+    result = _attend(problem, explicit.aligned(problem, operands, mesh))
+    return jax.sharding.reshard(result, shardings)
 
 
 def _attend(problem: Problem, operands: Operands) -> Result:
-    # With a size of 0 the dense scores are empty too, or unused unless they give the residual.
-    if problem.implementation == "reference" or problem.geometry.is_empty:
-        return reference.forward(problem, operands)
+    inputs = primitives.Inputs(operands)
+    if _is_dense(problem):
+        return shards.with_packed_shape(_dense, problem, inputs, thirds=False)
     shapes = [array.shape for array in operands.qkv]
     if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(shapes))):
         raise ValueError(
             f"tiles are chosen from fixed sizes, but query, key and value are {shapes}; "
             "export each shape on its own, or pass implementation='reference'"
         )
-    return primitives.bind(problem, primitives.Inputs(operands))
+    mesh = jax.typeof(operands.qkv[0]).sharding.mesh
+    if mesh.auto_axes and mesh.size > 1:
+        # This is the array that is saved for the backward pass, so it must keep its sharding.
+        return shards.with_packed_shape(primitives.bind, problem, inputs, thirds=True)
+    return primitives.bind(problem, inputs)
 
 
-def _varying_alike(operands: Operands) -> Operands:
-    """Inside `shard_map`, makes the gradient of a replicated operand a sum over devices."""
-
-    def varying(array: jax.Array) -> frozenset[str]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    def cast(array: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - varying(array), key=str))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
-    return jax.tree.map(cast, operands)
+def _is_dense(problem: Problem) -> bool:
+    # With a size of 0 the dense scores are empty too, or unused unless they give the residual.
+    return problem.implementation == "reference" or problem.geometry.is_empty
 
 
-def _sharded_like_query(
-    problem: Problem, operands: Operands, mesh: jax.sharding.AbstractMesh
-) -> tuple:
-    layout = problem.geometry.layout
-    axes = dict(zip(layout, jax.typeof(operands.qkv[0]).sharding.spec, strict=True))
-    axes["D"] = None
-    output, residual = (
-        jax.NamedSharding(mesh, jax.P(*map(axes.get, order))) for order in (layout, "BSH")
-    )
-    return Result(output, residual if problem.return_residual else None)  # type: ignore[arg-type]
+def _dense(problem: Problem, inputs: primitives.Inputs) -> Result:
+    return reference.forward(problem, inputs.operands)

@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Operands, Problem
+from rlx_jax.transforms import explicit
 from rlx_jax.transforms.primitives import Inputs, bind
 
 
@@ -21,7 +22,11 @@ def register(primitive: Primitive) -> None:
         if all(mapped is None for mapped in axes):
             outputs = primitive.bind(*arrays, **params)
             return outputs, [None] * len(outputs)
-        outputs = _fold(axis.size, arrays, axes, **params)
+        outputs = None
+        if mesh := explicit.mesh_of(map(jax.typeof, arrays)):
+            along = axis.explicit_mesh_axis or ()
+            outputs = explicit.vmap_on_each_shard(mesh, along, arrays, axes, **params)
+        outputs = outputs or _fold(axis.size, arrays, axes, **params)
         return outputs, [0] * len(outputs)
 
     batching.fancy_primitive_batchers[primitive] = rule

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,12 +16,17 @@ from rlx_jax.core.mask import visible_band
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 from rlx_jax.transforms.primitives import Inputs, is_none
+from rlx_jax.transforms.shards import with_packed_shape
 
 type Pass = Callable[[Operands], Any]
 
 
-def compute(problem: Problem, device: Device, inputs: Inputs) -> Result | Operands:
+def compute(device: Device, problem: Problem, inputs: Inputs) -> Result | Operands:
     """The chosen backend runs the forward and backward passes; all else is row-wise."""
+    return with_packed_shape(partial(_compute, device), problem, inputs, thirds=False)
+
+
+def _compute(device: Device, problem: Problem, inputs: Inputs) -> Result | Operands:
     operands, saved, cotangent, directions = inputs
     if directions:
         function = _rowwise_pass(problem, device, cotangent)

@@ -10,7 +10,6 @@ Derivatives are symmetric in their directions, so differentiating or transposing
 gives these three again, at every order.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,18 +50,28 @@ def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
         gradients = Operands(**{name: getattr(inputs.operands, name) for name in problem.gradients})
         return jax.tree.map(lambda operand: operand.update(weak_type=False), gradients)
 
-    def like_query(shape: Sequence[int], dtype: Any) -> Any:
-        query: Any = inputs.operands.qkv[0]
-        sharding = query.sharding.update(spec=jax.P())
+    geometry, dtype = problem.geometry, problem.accumulator_dtype
+    query: Any = inputs.operands.qkv[0]
+    spec = query.sharding.spec
+    heads = spec[3] if query.ndim == 5 else spec[geometry.layout.index("H")]
+    axes = {
+        "B": (geometry.batch, spec[0]),
+        "H": (geometry.num_heads, heads),
+        "S": (geometry.query_length, None),
+        "D": (geometry.value_dim, None),
+        "2": (2, None),
+    }
+
+    def like_query(order: str, dtype: Any) -> Any:
+        shape, names = zip(*map(axes.__getitem__, order), strict=True)
+        sharding = query.sharding.update(spec=jax.P(*names))
         return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
-    geometry, dtype = problem.geometry, problem.accumulator_dtype
-    batch, heads, queries = geometry.batch, geometry.num_heads, geometry.query_length
     with_statistics = problem.return_statistics and not inputs.directions
     return Result(
-        like_query(geometry.output.stored_shape, geometry.dtype),
-        like_query((batch, queries, heads), dtype) if problem.return_residual else None,
-        like_query((batch, heads, 2, queries), dtype) if with_statistics else None,
+        like_query(geometry.layout, geometry.dtype),
+        like_query("BSH", dtype) if problem.return_residual else None,
+        like_query("BH2S", dtype) if with_statistics else None,
     )
 
 

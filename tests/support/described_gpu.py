@@ -52,13 +52,19 @@ class Compilation:
 
 
 @functools.cache
-def described_h100():
-    """The device to compile for. Skips the test where JAX's CUDA plugin is not installed."""
+def described_h100s(count):
+    """The GPUs of one machine. Skips the test where JAX's CUDA plugin is not installed."""
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.skip("compiling for a described GPU needs jax-cuda13-plugin")
     jax.devices()  # loads the plugin
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
-    return topology.devices[0]
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_H100, topology=shape
+    ).devices
+
+
+def described_h100():
+    return described_h100s(1)[0]
 
 
 def compile_for_h100(function, *args):
