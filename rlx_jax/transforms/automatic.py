@@ -22,8 +22,10 @@ def mesh_of(context: mlir.LoweringRuleContext) -> AbstractMesh | None:
     """The mesh, if the compiler is left to divide the call among several devices."""
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.ShardingContext):
-        mesh = axes.abstract_mesh or AbstractMesh((axes.num_devices,), ("devices",))
-        return mesh if axes.num_devices > 1 else None
+        if axes.num_devices == 1:
+            return None
+        mesh, unnamed = axes.abstract_mesh, AbstractMesh((axes.num_devices,), ("devices",))
+        return mesh if mesh is not None and mesh.size == axes.num_devices else unnamed
     manual = {*axes.manual_axes, *axes.mesh.manual_axes}
     return axes.mesh.abstract_mesh if set(axes.mesh.axis_names) - manual else None
 
@@ -37,6 +39,7 @@ def with_devices(
         not isinstance(module.axis_context, mlir.ShardingContext)
         or module.lowering_parameters.for_export
         or module.backend is None
+        or len(module.backend.devices()) < mesh.size
         or context.tokens_in.effects()
     ):
         return None
