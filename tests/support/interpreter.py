@@ -204,8 +204,10 @@ class _Thread:
     def commit(self):
         callbacks.commit_smem(token=None, mesh_location=None, thread=self.thread)
 
-    def start_matmul(self):
-        _wgmma_in_flight[self.thread].append((None, []))
+    def start_matmul(self, commit):
+        in_flight = _wgmma_in_flight[self.thread]
+        joins = in_flight and in_flight[-1][0] == "open"
+        in_flight.append((None if commit else "open", in_flight.pop()[1] if joins else []))
 
     def read_for_tensor_core(self, memory):
         place = _locate(*memory)

@@ -18,9 +18,10 @@ def multiply(thread, closure, right, lefts, addends):
         return block.mT if description.transposed else block
 
     a, b = closure["left"], closure["right"]
-    thread.start_matmul()
+    thread.start_matmul(closure["commit"])
     left = planes(lefts[0], a, not a.transposed) if isinstance(a, Matrix) else np.float64(lefts)
     right = planes(right, b, b.transposed)
+    left = left[..., : right.shape[1]]
     # In float64, so that transposed scores round alike, as they do on the tensor cores.
     with np.errstate(all="ignore"):
         return sum(addends) + sum(left[i] @ right[j] for i, j in PLANE_PAIRS[len(right)])
@@ -29,7 +30,9 @@ def multiply(thread, closure, right, lefts, addends):
 def load_window(thread, closure, source, corner, ends):
     array = thread.read(source).T if closure["transposed"] else thread.read(source)
     inside = array[_window(corner, ends, closure["shape"])]
-    return np.pad(inside, [(0, n - got) for n, got in zip(closure["shape"], inside.shape, strict=True)])
+    return np.pad(
+        inside, [(0, n - got) for n, got in zip(closure["shape"], inside.shape, strict=True)]
+    )
 
 
 def store_window(thread, closure, target, corner, ends, values):
@@ -51,6 +54,10 @@ def load_transposed(thread, closure, block):
 
 def store_transposed(thread, closure, block, values):
     thread.write(block, np.stack(np.split(values.T, block.shape[0], axis=1)))
+
+
+def prefetch_rows(thread, closure, matrix, first_row):
+    assert first_row >= 0
 
 
 def unpack(thread, closure, values):

@@ -1,137 +1,158 @@
-"""The backward kernel: one pass, five matmuls a step.
+"""The backward kernel's warpgroups: one pass, five matmuls a step.
 
-A tile is a block of keys of one key head. Its dK and dV stay in registers while the producer
-streams the visible blocks of queries of every head in the group. dQ is added up in global memory
-or, if the kernel is resident, in shared memory by a block that runs all the tiles of a head.
+A tile is a block of keys of one key head. Two consumers keep its dK and dV in registers while the
+producer streams the visible blocks of queries of every head in the group. dQ is computed by the
+consumers, half each, or where registers allow by a warpgroup of its own.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import bias, persistent, tables, transfers
-from rlx_jax.backends.hopper.backward_memory import Passed, Shared
-from rlx_jax.backends.hopper.backward_walk import Walk, position
-from rlx_jax.backends.hopper.order import TileOrder
-from rlx_jax.backends.hopper.persistent import Tile
-from rlx_jax.backends.hopper.query_sums import InOrder, Resident, Unordered
+from rlx_jax.backends.hopper import bias, matmul, query_sums, resident
+from rlx_jax.backends.hopper.backward_memory import Kernel, Place
+from rlx_jax.backends.hopper.backward_walk import Walk
+from rlx_jax.backends.hopper.intrinsics import Ref
+from rlx_jax.backends.hopper.matmul import Matrix
+from rlx_jax.backends.hopper.persistent import Role, Source, Tile, registers
 from rlx_jax.backends.hopper.scores import row_band
-from rlx_jax.backends.hopper.tiles import BackwardTiles
-from rlx_jax.backends.hopper.transfers import Head, Load
-from rlx_jax.core.integers import split
+from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
+from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.schedule import Blocks
 from rlx_jax.layout import Placement
-from rlx_jax.problem import Operands, Problem
 
 
-@dataclass(frozen=True)
-class Kernel:
-    problem: Problem
-    tiles: BackwardTiles
-    order: TileOrder
-    operands: Operands
-    tables: tables.Tables
-    passed: Passed
-    outputs: list[Any]
-    shared: Shared
+def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
+    if not tiles.query_apart:
+        consumer, producer = registers(CONSUMERS, loads_by_threads)
+        return [Role(_consume, CONSUMERS, consumer), Role(_produce, 1, producer)]
+    consumer, query, producer = (184, 64, 80) if loads_by_threads else (192, 96, 32)
+    return [
+        Role(_consume, CONSUMERS, consumer),
+        Role(_sum_queries, 1, query),
+        Role(_produce, 1, producer),
+    ]
 
-    @property
-    def mover(self) -> transfers.Mover:
-        return transfers.for_geometry(self.problem.geometry)
 
-    def produce(self, source: persistent.Source) -> None:
-        shared = self.shared
-        copies = self.mover.arrivals(shared.keys, shared.values)
-        loaded = shared.queue.produce(source, self._schedule, self._load_keys, copies, self._stream)
-        shared.query_ring.drain(loaded)
+def _consume(kernel: Kernel, _: Source, consumer: Array) -> None:
+    def compute(tile: Tile, count: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
+        loads, steps = before
+        if kernel.tiles.resident:
+            loads = resident.write_row_terms(kernel, tile, consumer, loads)
+        Walk(kernel, tile, consumer, count, loads, steps).run()
+        return loads + kernel.steps(tile), steps + kernel.steps(tile)
 
-    def consume(self, consumer: Array) -> None:
-        adder = Resident if self.tiles.resident else InOrder if self.order.chained else Unordered
+    # Where each step frees the scores of the step before, the first frees an unused slot.
+    lags = kernel.tiles.overlaps_query
+    _, steps = kernel.shared.queue.consume(compute, (jnp.int32(0), jnp.int32(lags)))
+    if lags:
+        kernel.shared.score_ring.release(steps - 1)
+    kernel.shared.score_ring.drain(steps)
 
-        def compute(tile: Tile, count: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
-            loads, steps = before
-            query_sums = adder(self, tile, consumer)
-            loads = query_sums.open(loads)
-            walk = Walk(self, tile, consumer, query_sums, count, loads, steps)
-            walk.run()
-            query_sums.close()
-            return loads + walk.steps, steps + walk.steps
 
-        # Where each step frees the scores of the step before, the first frees an unused slot.
-        lags = self.tiles.overlaps_query
-        _, steps = self.shared.queue.consume(compute, (jnp.int32(0), jnp.int32(lags)))
-        if lags:
-            self.shared.score_ring.release(steps - 1)
-        self.shared.score_ring.drain(steps)
+def _sum_queries(kernel: Kernel, *_: object) -> None:
+    shared = kernel.shared
 
-    def _head(self, placement: Placement, tile: Tile, head: Array) -> Head:
-        return Head(self.operands.qkv[placement.array], placement, tile.batch, head)
+    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+        sums = query_sums.of(kernel, tile, share=0, warpgroup=CONSUMERS)
+        sums.open()
 
-    def _schedule(self, batch: Array, head: Array, key_block: Array) -> Blocks:
-        band = row_band(self.problem, self.operands, batch, transposed=True)
-        shape = (self.tiles.keys, self.tiles.queries)
-        blocks = self.tables.schedule(self.problem, band, batch, head, key_block, *shape)
-        # Keys past the length would reach dQ, unless every step masks them.
-        whole = (key_block + 1) * self.tiles.keys <= band.rows
-        return blocks._replace(full_stop=jnp.where(whole, blocks.full_stop, blocks.full_start))
-
-    def _load_keys(self, tile: Tile, slot: Array) -> None:
-        geometry, shared = self.problem.geometry, self.shared
-        loads = [
-            Load(block.at[slot], self._head(placement, tile, tile.head), tile.row_block)
-            for block, placement in ((shared.keys, geometry.key), (shared.values, geometry.value))
-        ]
-        length = visible_band(self.problem, self.operands, tile.batch).columns
-        self.mover.load(loads, shared.queue.ring.produced.at[slot], length, shared.keys_landed)
-
-    def _stream(self, tile: Tile, loaded: Array) -> Array:
-        geometry, shared, passed = self.problem.geometry, self.shared, self.passed
-        length = visible_band(self.problem, self.operands, tile.batch).rows
-        produced = shared.query_ring.produced
-
-        def load_beside_d_output(source: Head, block: Array, stage: Array) -> None:
-            d_output = Head(passed.d_output, geometry.output, tile.batch, source.head)
-            loads = [
-                Load(shared.queries.at[stage], source, block),
-                Load(shared.d_outputs.at[stage], d_output, block),
-            ]
-            self.mover.load(loads, produced.at[stage], length, shared.queries_landed)
-
-        def load_output(index: Array) -> None:
-            assert passed.result is not None
-            stage = shared.query_ring.acquire(loaded + index)
-            member, block = split(index, pl.cdiv(geometry.query_length, self.tiles.queries))
-            head = tile.head * geometry.group + member
-            for _ in range(bias.arrivals(shared.bias)):
-                plgpu.barrier_arrive(produced.at[stage])
-            load_beside_d_output(
-                Head(passed.result.output, geometry.output, tile.batch, head), block, stage
+        @pl.loop(jnp.int32(0), kernel.steps(tile))
+        def _(step: Array) -> None:
+            so_far = sums.so_far(step)
+            d_scores = Matrix(
+                shared.d_scores.at[shared.score_ring.wait(steps_before + step)], QUERIES
             )
+            d_query = matmul.start(d_scores.T, kernel.held(count)[0], so_far).wait()
+            shared.score_ring.release(steps_before + step)
+            sums.add(step, d_query)
 
-        def load_queries(step: Array) -> None:
-            stage = shared.query_ring.acquire(loaded + outputs + step)
-            head, block = position(tile, step, geometry.group)
-            if passed.row_terms is not None:
-                terms = passed.row_terms.at[tile.batch, head, block]
-                plgpu.copy_gmem_to_smem(terms, shared.row_terms.at[stage], produced.at[stage])
-            if shared.bias is not None:
-                place = (tile.batch, head, block, tile.row_block)
-                bias.load(
-                    self.problem, self.operands, shared.bias.at[stage], place, produced.at[stage]
-                )
-            load_beside_d_output(self._head(geometry.query, tile, head), block, stage)
+        shared.queue.ring.release(count)
+        sums.close()
+        return steps_before + kernel.steps(tile)
 
-        outputs = 0
-        if self.tiles.resident:
-            outputs = Resident.opening_loads(shared, tile)
-            pl.loop(jnp.int32(0), outputs)(load_output)
-        steps = (tile.blocks.stop - tile.blocks.start) * geometry.group
-        pl.loop(jnp.int32(0), steps)(load_queries)
-        return loaded + outputs + steps
+    shared.queue.consume(compute, jnp.int32(0))
+
+
+def _produce(kernel: Kernel, source: Source, _: Array) -> None:
+    shared = kernel.shared
+    schedule, load_keys, stream = (partial(f, kernel) for f in (_schedule, _load_keys, _stream))
+    arrivals = kernel.mover.arrivals(shared.keys, shared.values)
+    shared.query_ring.drain(shared.queue.produce(source, schedule, load_keys, arrivals, stream))
+
+
+def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array) -> Blocks:
+    problem, keys = kernel.problem, kernel.tiles.keys
+    band = row_band(problem, kernel.operands, batch, transposed=True)
+    blocks = kernel.tables.schedule(problem, band, batch, head, key_block, keys, QUERIES)
+    # Keys past the length would reach dQ, unless every step masks them.
+    whole = (key_block + 1) * keys <= band.rows
+    return blocks._replace(full_stop=jnp.where(whole, blocks.full_stop, blocks.full_start))
+
+
+def _load_keys(kernel: Kernel, tile: Tile, slot: Array) -> None:
+    geometry, shared, qkv = kernel.problem.geometry, kernel.shared, kernel.operands.qkv
+    loads = [
+        Load(block.at[slot], Head(qkv[part.array], part, tile.batch, tile.head), tile.row_block)
+        for block, part in ((shared.keys, geometry.key), (shared.values, geometry.value))
+    ]
+    length = visible_band(kernel.problem, kernel.operands, tile.batch).columns
+    kernel.mover.load(loads, shared.queue.ring.produced.at[slot], length, shared.keys_landed)
+
+
+def _stream(kernel: Kernel, tile: Tile, loaded: Array) -> Array:
+    geometry, shared, passed = kernel.problem.geometry, kernel.shared, kernel.passed
+    length = visible_band(kernel.problem, kernel.operands, tile.batch).rows
+    produced, openings = shared.query_ring.produced, resident.opening_loads(kernel, tile)
+
+    def load_beside_d_output(source: Head, place: Place, stage: Array) -> None:
+        d_output = Head(passed.d_output, geometry.output, tile.batch, place.head)
+        loads = [
+            Load(shared.queries.at[stage], source, place.block),
+            Load(shared.d_outputs.at[stage], d_output, place.block),
+        ]
+        kernel.mover.load(loads, produced.at[stage], length, shared.queries_landed)
+
+    def load_output(number: Array) -> None:
+        assert passed.result is not None
+        stage, place = shared.query_ring.acquire(loaded + number), kernel.place(tile, number)
+        for _ in range(bias.arrivals(shared.bias)):
+            plgpu.barrier_arrive(produced.at[stage])
+        output = Head(passed.result.output, geometry.output, tile.batch, place.head)
+        load_beside_d_output(output, place, stage)
+
+    def load_queries(step: Array) -> None:
+        stage = shared.query_ring.acquire(loaded + openings + step)
+        place = kernel.place(tile, kernel.number(tile, step))
+        if passed.row_terms is not None:
+            _load_row_terms(kernel, *passed.row_terms, tile.batch, place, stage)
+        if shared.bias is not None:
+            where = (tile.batch, place.head, place.block, tile.row_block)
+            bias.load(
+                kernel.problem, kernel.operands, shared.bias.at[stage], where, produced.at[stage]
+            )
+        query = Head(kernel.operands.qkv[0], geometry.query, tile.batch, place.head)
+        load_beside_d_output(query, place, stage)
+
+    if kernel.tiles.resident:
+        pl.loop(jnp.int32(0), openings)(load_output)
+    pl.loop(jnp.int32(0), kernel.steps(tile))(load_queries)
+    return loaded + openings + kernel.steps(tile)
+
+
+def _load_row_terms(
+    kernel: Kernel, loaded: Ref, parts: Ref, batch: Array, place: Place, stage: Array
+) -> None:
+    shared, produced = kernel.shared, kernel.shared.query_ring.produced.at[stage]
+    terms = loaded.at[batch, place.head, pl.ds(place.block * 3, 3)]
+    plgpu.copy_gmem_to_smem(
+        terms, shared.row_terms.at[stage], produced, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+    )
+    source = Head(
+        parts, Placement("BHSD", *parts.shape, stored_heads=parts.shape[1]), batch, place.head
+    )
+    ByCopyEngine().start([Load(shared.row_parts.at[stage], source, place.block)], produced)

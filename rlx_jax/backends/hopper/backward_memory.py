@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import bias, sums, transfers
 from rlx_jax.backends.hopper.buffers import block_type
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
-from rlx_jax.backends.hopper.persistent import Queue
+from rlx_jax.backends.hopper.matmul import Matrix
+from rlx_jax.backends.hopper.order import TileOrder
+from rlx_jax.backends.hopper.persistent import Queue, Tile
 from rlx_jax.backends.hopper.rings import Ring
-from rlx_jax.backends.hopper.tiles import BackwardTiles
+from rlx_jax.backends.hopper.row_terms import PART_ROWS
+from rlx_jax.backends.hopper.tables import Tables
+from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
+from rlx_jax.core.integers import Integer, split
 from rlx_jax.problem import Operands, Problem, Result
 
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
@@ -27,11 +33,28 @@ class Passed(NamedTuple):
     # A resident kernel works out the row terms from these itself.
     result: Result | None = None
     d_residual: Ref | None = None
-    # Any other is given them, and adds into a zeroed float32 dQ.
-    row_terms: Ref | None = None
+    # Any other is given them, and adds into a zeroed dQ.
+    row_terms: tuple[Ref, Ref] | None = None
     query_sums: Ref | None = None
     progress: Ref | None = None  # Orders those additions, for a repeatable sum.
     bias_sums: Ref | None = None
+
+
+class Staging(NamedTuple):
+    """One warpgroup's way out to global memory: three views of the same bytes."""
+
+    gradient: Ref
+    query_sums: Ref
+    bias_sums: Ref
+
+    @staticmethod
+    def types(warpgroups: int, features: int, dtype: Any, narrow: bool) -> Any:
+        dtype = jnp.float16 if dtype == jnp.float16 else jnp.bfloat16
+        return _RefUnion(
+            block_type((warpgroups,), WARPGROUP_ROWS, features, dtype, narrow=narrow),
+            sums.block_type((warpgroups,), features // 2),
+            bias.staging_type(warpgroups, features // 2),
+        )
 
 
 class Shared(NamedTuple):
@@ -43,64 +66,114 @@ class Shared(NamedTuple):
     d_outputs: Ref
     bias: Ref | None
     row_terms: Ref
+    row_parts: Ref
     d_scores: Ref
     weights: Ref | None
-    staging: Ref  # For rows of a gradient, for float32 sums of dQ, or for those of the bias.
+    staging: Ref
     query_sums: Ref | None
     queue: Queue
     query_ring: Ring
     score_ring: Ring
-    keys_landed: Ref
-    queries_landed: Ref
-    terms_ready: Ref
+    keys_landed: Ref | None
+    queries_landed: Ref | None
+    consumers_met: Ref | None
 
     @classmethod
     def types(cls, problem: Problem, operands: Operands, tiles: BackwardTiles) -> Shared:
-        geometry, stages, halved = problem.geometry, tiles.stages, tiles.shares_keys
+        geometry, stages, shares = problem.geometry, tiles.stages, tiles.shares_keys
         dim, value_dim = geometry.head_dim, geometry.value_dim
-        block = partial(block_type, dtype=geometry.dtype)
-        keys = block((tiles.key_slots,), tiles.keys, dim, halved=tiles.splits_features)
+        block, mover = partial(block_type, dtype=geometry.dtype), transfers.for_geometry(geometry)
+        keys = block((tiles.key_slots,), tiles.keys, dim, halved=not tiles.query_apart)
         values = block((tiles.key_slots,), tiles.keys, value_dim)
-        queries = block((stages,), tiles.queries, dim, halved=halved)
-        d_outputs = block((stages,), tiles.queries, value_dim, halved=halved)
-        halved_scores = halved or tiles.queries > WARPGROUP_ROWS
-        scores = block((tiles.score_slots,), tiles.keys, tiles.queries, halved=halved_scores)
-        biases = bias.block_type(operands, stages, tiles.queries, tiles.keys)
-        staging = block_type(
-            (tiles.consumers,),
-            WARPGROUP_ROWS,
-            tiles.staged_features,
-            jnp.float16 if geometry.dtype == jnp.float16 else jnp.bfloat16,
-            narrow=tiles.shares_keys,
-        )
-        key_copies = transfers.for_geometry(geometry).arrivals(keys, values)
-        query_copies = transfers.for_geometry(geometry).arrivals(queries, d_outputs)
-        head_blocks = geometry.group * pl.cdiv(geometry.query_length, tiles.queries)
-        terms = (head_blocks if tiles.resident else stages, 3)
-        resident_sums = (head_blocks * tiles.queries // WARPGROUP_ROWS,)
+        queries = block((stages,), QUERIES, dim, halved=shares)
+        d_outputs = block((stages,), QUERIES, value_dim, halved=shares)
+        scores = block((tiles.score_slots,), tiles.keys, QUERIES, halved=shares)
+        biases = bias.block_type(operands, stages, QUERIES, tiles.keys)
+        key_copies, query_copies = mover.arrivals(keys, values), mover.arrivals(queries, d_outputs)
+        head_blocks = geometry.group * pl.cdiv(geometry.query_length, QUERIES)
+        term_slots = head_blocks if tiles.resident else stages
+        parts = block_type((term_slots,), PART_ROWS, QUERIES, jnp.bfloat16, halved=shares)
+        term_copies = 0 if tiles.resident else 1 + transfers.ByCopyEngine().arrivals(parts)
+        stage_copies = query_copies + bias.arrivals(biases) + term_copies
+        warpgroups = CONSUMERS + tiles.query_apart
+        narrow = shares or (
+            not tiles.query_apart and keys.shape[-1] == 32
+        )  # Halves fill whole pieces.
         return cls(
             keys,
             values,
             queries,
             d_outputs,
             biases,
-            row_terms=plgpu.SMEM((*terms, tiles.queries), jnp.float32),
+            plgpu.SMEM((term_slots, 3, QUERIES), jnp.float32),
+            parts,
             d_scores=scores,
-            weights=scores if halved else None,
-            staging=_RefUnion(
-                staging,
-                sums.block_type((tiles.consumers,), tiles.staged_features // 2),
-                bias.staging_type(tiles.consumers, tiles.staged_features // 2),
-            ),
-            query_sums=sums.block_type(resident_sums, tiles.query_share(dim))
+            weights=scores if shares else None,
+            staging=Staging.types(warpgroups, tiles.staged_features, geometry.dtype, narrow),
+            query_sums=sums.block_type((head_blocks,), tiles.query_share(dim))
             if tiles.resident
             else None,
-            queue=Queue.types(tiles.key_slots, key_copies, tiles.consumers),
-            query_ring=Ring.types(
-                stages, query_copies + bias.arrivals(biases) + (not tiles.resident), tiles.consumers
-            ),
-            score_ring=Ring.types(tiles.score_slots, tiles.consumers, tiles.consumers),
-            keys_landed=plgpu.Barrier(num_arrivals=key_copies),
-            queries_landed=plgpu.Barrier(num_arrivals=query_copies),
-            terms_ready=plgpu.Barrier(num_arrivals=tiles.consumers),
+            queue=Queue.types(tiles.key_slots, key_copies, warpgroups),
+            query_ring=Ring.types(stages, stage_copies, CONSUMERS),
+            score_ring=Ring.types(tiles.score_slots, CONSUMERS, tiles.query_shares),
+            keys_landed=transfers.landing(operands.key_lengths, key_copies),
+            queries_landed=transfers.landing(operands.query_lengths, query_copies),
+            consumers_met=plgpu.Barrier(num_arrivals=CONSUMERS) if tiles.resident else None,
         )
+
+
+class Place(NamedTuple):
+    """A block of queries."""
+
+    head: Array
+    block: Array
+
+
+class Kernel(NamedTuple):
+    """All that the warpgroups of a block can reach, and how they number the queries of a tile."""
+
+    problem: Problem
+    tiles: BackwardTiles
+    order: TileOrder
+    operands: Operands
+    tables: Tables
+    passed: Passed
+    outputs: list[Ref]
+    shared: Shared
+
+    @property
+    def mover(self) -> transfers.Mover:
+        return transfers.for_geometry(self.problem.geometry)
+
+    @property
+    def head_blocks(self) -> int:
+        """The blocks of queries that a key head has."""
+        geometry = self.problem.geometry
+        return geometry.group * pl.cdiv(geometry.query_length, QUERIES)
+
+    def steps(self, tile: Tile) -> Array:
+        return (tile.blocks.stop - tile.blocks.start) * self.problem.geometry.group
+
+    def number(self, tile: Tile, step: Integer) -> Array:
+        """Which of the `head_blocks` a step visits. A tile visits a run of them, downwards."""
+        return tile.blocks.stop * self.problem.geometry.group - 1 - step
+
+    def place(self, tile: Tile, number: Array) -> Place:
+        block, member = split(number, self.problem.geometry.group)
+        return Place(tile.head * self.problem.geometry.group + member, block)
+
+    def held(self, tiles_before: Array) -> tuple[Matrix, Matrix]:
+        """K and V."""
+        slot = self.shared.queue.ring.slot(tiles_before)
+        return self._matrices(self.shared.keys.at[slot], self.shared.values.at[slot])
+
+    def streamed(self, stage: Integer) -> tuple[Matrix, Matrix]:
+        """Q and dO."""
+        return self._matrices(self.shared.queries.at[stage], self.shared.d_outputs.at[stage])
+
+    def staging(self, warpgroup: Integer) -> Staging:
+        return Staging(*(view.at[warpgroup] for view in self.shared.staging))
+
+    def _matrices(self, like_key: Ref, like_value: Ref) -> tuple[Matrix, Matrix]:
+        geometry = self.problem.geometry
+        return Matrix(like_key, geometry.head_dim), Matrix(like_value, geometry.value_dim)

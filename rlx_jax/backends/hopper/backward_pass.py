@@ -8,11 +8,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import bias, persistent, row_terms, sums, tables, transfers
-from rlx_jax.backends.hopper.backward_kernel import Kernel
-from rlx_jax.backends.hopper.backward_memory import Passed, Shared
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.backward_kernel import roles
+from rlx_jax.backends.hopper.backward_memory import Kernel, Passed, Shared
+from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.order import backward_order
-from rlx_jax.backends.hopper.tiles import BackwardTiles
+from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles, Sums
 from rlx_jax.core import dropout
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -32,10 +32,10 @@ def backward(
     if tiles.resident:
         passed = passed._replace(result=result, d_residual=cotangent.residual)
     else:
-        terms = row_terms.prepare(problem, operands, result, cotangent, tiles.queries)
+        terms = row_terms.prepare(problem, operands, tiles, result, cotangent)
         passed = passed._replace(row_terms=terms, query_sums=_query_sums(problem, tiles))
     if order.chained:
-        counters = (geometry.batch, geometry.num_kv_heads, tiles.consumers, order.row_blocks)
+        counters = (geometry.batch, geometry.num_kv_heads, tiles.query_shares, order.row_blocks)
         passed = passed._replace(progress=jax.new_ref(jnp.zeros(counters, jnp.int32)))
     if operands.bias is not None and "bias" in problem.gradients:
         passed = passed._replace(bias_sums=bias.zero_gradient(operands.bias))
@@ -44,20 +44,21 @@ def backward(
         jax.ShapeDtypeStruct(array.shape, array.dtype) if index or writes_first else None
         for index, array in enumerate(operands.qkv)
     ]
-    schedules = tables.build(problem, operands, tiles.keys, tiles.queries, transposed=True)
+    schedules = tables.build(problem, operands, tiles.keys, QUERIES, transposed=True)
     d_qkv = persistent.launch(
         "attention_backward",
+        roles(tiles, transfers.for_geometry(geometry).by_threads),
         partial(Kernel, problem, tiles, order),
         (tables.readable(operands), schedules, passed),
         outputs,
         Shared.types(problem, operands, tiles),
         order,
-        tiles.consumers,
-        transfers.for_geometry(geometry).by_threads,
         device.cores,
     )
     d_bias = d_scale = None
-    if passed.query_sums is not None:
+    if tiles.sums == Sums.IN_PLACE:
+        d_qkv[0] = jax.freeze(passed.query_sums)
+    elif passed.query_sums is not None:
         d_query, d_scale = _query_gradient(problem, operands, passed.query_sums)
         # XLA converts straight into the packed gradient.
         d_qkv[0] = (
@@ -70,15 +71,12 @@ def backward(
 
 
 def _query_sums(problem: Problem, tiles: BackwardTiles) -> Ref:
-    """`[B, H, blocks of 64 queries, shares of the features]` blocks."""
+    """Zeros: the gradient itself, or `[B, H, blocks of 64 queries, shares of the features]` blocks."""
     geometry = problem.geometry
-    blocks = pl.cdiv(geometry.query_length, tiles.queries) * tiles.queries // WARPGROUP_ROWS
-    leading = (
-        geometry.batch,
-        geometry.num_heads,
-        blocks,
-        tiles.consumers if tiles.splits_features else 1,
-    )
+    if tiles.sums == Sums.IN_PLACE:
+        return jax.new_ref(jnp.zeros(geometry.query.stored_shape, geometry.dtype))
+    blocks = pl.cdiv(geometry.query_length, QUERIES)
+    leading = (geometry.batch, geometry.num_heads, blocks, tiles.query_shares)
     return sums.zeros(leading, tiles.query_share(geometry.head_dim))
 
 
@@ -88,7 +86,7 @@ def _query_gradient(
     """The gradients of the query and of a traced scale."""
     geometry = problem.geometry
     blocks = sums.read(summed).swapaxes(3, 4)
-    unscaled = blocks.reshape(*blocks.shape[:2], blocks.shape[2] * WARPGROUP_ROWS, -1)
+    unscaled = blocks.reshape(*blocks.shape[:2], blocks.shape[2] * QUERIES, -1)
     unscaled = unscaled[:, :, : geometry.query_length, : geometry.head_dim].swapaxes(1, 2)
     unscaled *= dropout.gain(problem.dropout_rate)
     d_scale = None

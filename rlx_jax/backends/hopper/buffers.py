@@ -40,10 +40,14 @@ def to_planes(values: Array, dtype: Any) -> Planes:
     """`values` as the tensor cores take data of `dtype`."""
     if dtype != jnp.float32:
         return (values.astype(dtype),)
-    # Masking, because converting there and back goes through the slow special-function unit.
-    bits = lax.bitcast_convert_type(values, jnp.uint32)
-    high = lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
+    high = high_part(values)
     return high.astype(jnp.bfloat16), (values - high).astype(jnp.bfloat16)
+
+
+def high_part(values: Array) -> Array:
+    """The bits of a float32 that a bfloat16 holds. Converting there and back is much slower."""
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    return lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
 
 
 def from_planes(planes: Sequence[Array]) -> Array:

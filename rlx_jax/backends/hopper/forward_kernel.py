@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import (
     bias,
@@ -31,13 +30,13 @@ from rlx_jax.backends.hopper.buffers import Planes, block_type
 from rlx_jax.backends.hopper.intrinsics import ROWS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.order import forward_order
-from rlx_jax.backends.hopper.persistent import Queue, Tile
+from rlx_jax.backends.hopper.persistent import Queue, Role, Source, Tile
 from rlx_jax.backends.hopper.rings import Ring, Turns
 from rlx_jax.backends.hopper.scores import Scores, row_band
 from rlx_jax.backends.hopper.tiles import ForwardTiles
 from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core import dropout, softmax
-from rlx_jax.core.integers import Integer, divide
+from rlx_jax.core.integers import Integer, divide, maximum
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.schedule import Blocks
 from rlx_jax.core.score import pending_unit
@@ -59,7 +58,7 @@ class Shared(NamedTuple):
     key_ring: Ring
     value_ring: Ring
     bias_ring: Ring | None
-    landed: Ref
+    landed: Ref | None
     turns: Ref | None
 
     @classmethod
@@ -81,7 +80,7 @@ class Shared(NamedTuple):
             key_ring=Ring.types(stages, mover.arrivals(keys), consumers),
             value_ring=Ring.types(stages, mover.arrivals(values), consumers),
             bias_ring=biases and Ring.types(stages, bias.arrivals(biases), consumers),
-            landed=plgpu.Barrier(num_arrivals=mover.arrivals(values)),
+            landed=transfers.landing(operands.key_lengths, mover.arrivals(values)),
             turns=Turns.types(consumers) if tiles.take_turns else None,
         )
 
@@ -95,15 +94,17 @@ def forward(problem: Problem, operands: Operands, device: Device, tiles: Forward
         floats((batch, length, heads)) if problem.return_residual else None,
         floats((batch, heads, 2, length)) if problem.return_statistics else None,
     )
+    consumer, producer = persistent.registers(
+        tiles.consumers, transfers.for_geometry(geometry).by_threads
+    )
     return persistent.launch(
         "attention_forward",
+        [Role(_Kernel.consume, tiles.consumers, consumer), Role(_Kernel.produce, 1, producer)],
         partial(_Kernel, problem, tiles),
         (tables.readable(operands), tables.build(problem, operands, tiles.queries, tiles.keys)),
         Result._make(outputs),
         Shared.types(problem, operands, tiles),
         forward_order(problem, operands, tiles, device.cores),
-        tiles.consumers,
-        transfers.for_geometry(geometry).by_threads,
         device.cores,
     )
 
@@ -121,7 +122,7 @@ class _Kernel:
     def mover(self) -> transfers.Mover:
         return transfers.for_geometry(self.problem.geometry)
 
-    def produce(self, source: persistent.Source) -> None:
+    def produce(self, source: Source, _: Array) -> None:
         shared = self.shared
         arrivals = self.mover.arrivals(*[shared.queries] * self.tiles.consumers)
         loaded = shared.queue.produce(
@@ -130,7 +131,7 @@ class _Kernel:
         for ring in filter(None, (shared.key_ring, shared.value_ring, shared.bias_ring)):
             ring.drain(loaded)
 
-    def consume(self, consumer: Array) -> None:
+    def consume(self, _: Source, consumer: Array) -> None:
         turns = Turns(self.shared.turns, consumer)
 
         def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
@@ -174,6 +175,13 @@ class _Kernel:
             source = self._head(self.problem.geometry.query, tile, head)
             loads.append(Load(self.shared.queries.at[slot, consumer], source, row_block))
         produced = self.shared.queue.ring.produced.at[slot]
+        geometry = self.problem.geometry
+        if self.mover.by_threads:
+            # These loads wait for memory one after another, so the first steps are sent for now.
+            first = maximum(tile.blocks.stop - 2, 0) * self.tiles.keys
+            for part in (geometry.key, geometry.value):
+                source = self._head(part, tile, divide(head, geometry.group))
+                guarded.prefetch(source.whole, first, 2 * self.tiles.keys)
         self.mover.load(loads, produced, self.problem.geometry.query_length)
 
     def _stream(self, tile: Tile, loaded: Array) -> Array:
@@ -260,7 +268,7 @@ class _Walk:
         seen, weights, shrink = self._softmax(step, products.wait(later=1), seen)
         output = pending.wait()
         self.shared.value_ring.release(self.steps_before + step - 1)
-        return output * spread(shrink, output.shape), seen, self._narrow(step, weights)
+        return shrink(output), seen, self._narrow(step, weights)
 
     def _start_products(self, step: Integer) -> Pending:
         shared, dim = self.shared, self.scores.problem.geometry.head_dim
@@ -270,19 +278,20 @@ class _Walk:
 
     def _softmax(
         self, step: Integer, products: Array, seen: RowStatistics
-    ) -> tuple[RowStatistics, Array, Array]:
+    ) -> tuple[RowStatistics, Array, online.Shrink]:
         block, count = self.blocks.stop - 1 - step, self.steps_before + step
         self.shared.key_ring.release(count)
         logits = self.scores.biased(self.scores.scaled(products), block, self._bias(count))
         logits = self.scores.masked(logits, block, self.blocks.is_full(block))
         # Compilers move this arithmetic past the next matmul wait, unless a branch stands between.
-        result = lax.optimization_barrier(online.absorb(seen, logits))
+        seen, weights, shrink = online.absorb(seen, logits, first=isinstance(step, int))
+        seen, weights = lax.optimization_barrier((seen, weights))
 
         @pl.when(step + 1 < self.steps)
         def _() -> None:
             self.shared.key_ring.wait(count + 1)
 
-        return result
+        return seen, weights, shrink
 
     def _bias(self, count: Array) -> Array | None:
         if self.shared.bias is None or (ring := self.shared.bias_ring) is None:

@@ -3,6 +3,7 @@
 Each access is predicated, so the window may overhang the array.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from rlx_jax.backends.hopper.intrinsics import READ_ONLY, SCALAR, Ref, fragment, scalars
 from rlx_jax.core.integers import Integer
 
+_LINE_BYTES = 128
 _REGISTER_KINDS = {16: "h", 32: "r", 64: "l"}
 
 
@@ -82,6 +84,26 @@ def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> No
     store_window(
         ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ref.shape)], values.astype(ref.dtype)
     )
+
+
+def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
+    """Asks L2 for so many rows of a matrix, as far as it goes. Each thread takes whole rows."""
+    height, width = matrix.shape
+    columns = {*range(0, width, _LINE_BYTES // matrix.dtype.itemsize), width - 1}
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), SCALAR))
+    def prefetch_rows(_: Any, memory: Any, first_row: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        own = arith.addi(
+            first_row.registers.item(), arith.remui(mgpu.thread_idx(), mgpu.c(128, i32))
+        )
+        for down, column in itertools.product(range(0, rows, 128), columns):
+            row = arith.minsi(arith.addi(own, mgpu.c(down, i32)), mgpu.c(height - 1, i32))
+            element = mgpu.memref_slice(memory, (arith.index_cast(ir.IndexType.get(), row), column))
+            pointer = mgpu.utils.memref_ptr(element)
+            mgpu.utils.inline_ptx("prefetch.global.L2 [$0];", pointer, has_side_effects=True)
+
+    prefetch_rows(matrix, jnp.int32(first_row))
 
 
 class _Window(NamedTuple):

@@ -96,11 +96,11 @@ def publish_count(counter: Ref, count: Array) -> None:
     publish(counter, count)
 
 
-def any_in_warp(flags: Array) -> Array:
+def any_in_warp(flags: Array, layout: Any) -> Array:
     """Whether a flag is set in this warp's rows. The warps of a warpgroup may disagree."""
     result = plgpu.ShapeDtypeStruct((), jnp.bool, SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(ROWS,), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def vote(_: Any, flags: Any) -> Any:
         return _vote(scalars(flags))
 

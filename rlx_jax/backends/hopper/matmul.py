@@ -74,8 +74,13 @@ def zeros(features: int) -> Array:
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), TILE)
 
 
-def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pending:
-    """Starts `plus + left @ right` in float32. `left` has 64 rows, and may be in registers."""
+def start(
+    left: Matrix | Planes, right: Matrix, plus: Array | None = None, commit: bool = True
+) -> Pending:
+    """Starts `plus + left @ right` in float32. `left` has 64 rows, and may be in registers.
+
+    Without `commit`, the next matmul may add to its `registers`, and the two count as one.
+    """
     shape = (WARPGROUP_ROWS, pl.cdiv(right.shape[1], STRIP) * STRIP)
     count, steps = shape[1] // 2, pl.cdiv(right.shape[0], DEPTH)
     dtype = "bf16" if right.ref.dtype == jnp.bfloat16 else "f16"
@@ -115,7 +120,13 @@ def start(left: Matrix | Planes, right: Matrix, plus: Array | None = None) -> Pe
             lines.append(
                 f"{setup}{instruction} {_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes};"
             )
-        return fragment(_assemble(lines, count, bool(addends), inputs), shape, mgpu.WGMMA_LAYOUT)
+        return fragment(
+            _assemble(
+                lines + ["wgmma.commit_group.sync.aligned;"] * commit, count, bool(addends), inputs
+            ),
+            shape,
+            mgpu.WGMMA_LAYOUT,
+        )
 
     return Pending(multiply(right.ref, lefts, addends))
 
@@ -142,16 +153,17 @@ class _Descriptor(NamedTuple):
             pieces, within = divmod(2 * step * DEPTH, row)
             offset = pieces * piece + within
         low = (plane * planes + offset) // 16 + (piece // 16 << 16 if self.contracts_rows else 0)
-        high = 8 * row // 16 + (_SWIZZLE_MODES[row] << 30)
+        # A block of only 8 rows stands in for the next 8 too.
+        atom = 8 * row if self.memory.type.shape[2] > 8 else 0
+        high = atom // 16 + (_SWIZZLE_MODES[row] << 30)
         return f"add.u32 low, {self.operand}, {low}; mov.b64 {register}, {{low, {high}}}; "
 
 
 def _assemble(lines: Sequence[str], count: int, accumulates: bool, inputs: list[Any]) -> list[Any]:
-    """Runs `lines` as one wgmma group with `count` float32 results."""
+    """Runs `lines` with `count` float32 results."""
     tied = [str(index) for index in range(count * accumulates)]
     constraints = ["=f"] * count + tied + ["r"] * (len(inputs) - len(tied))
-    text = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;", *lines]
-    text += ["wgmma.commit_group.sync.aligned; }"]
+    text = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;", *lines, "}"]
     f32 = ir.F32Type.get()
     results = llvm.inline_asm(
         llvm.StructType.get_literal([f32] * count),

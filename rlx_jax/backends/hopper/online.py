@@ -1,6 +1,12 @@
-"""The online softmax of `core.softmax`, arranged for a warpgroup's registers."""
+"""The online softmax of `core.softmax`, arranged for a warpgroup's registers.
+
+A row's maximum is raised only when a block exceeds it by far, so that most steps exchange nothing
+between threads and rescale nothing. Until then it is a reference that weights may exceed.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,6 +17,20 @@ from rlx_jax.backends.hopper.intrinsics import ROWS, STRIP, TILE, WARPGROUP_ROWS
 from rlx_jax.core import softmax
 from rlx_jax.core.score import Logits
 from rlx_jax.core.softmax import LOG2_E, RowStatistics, spread
+
+_LARGEST_EXPONENT = 8
+
+
+class Shrink(NamedTuple):
+    """What a step does to everything accumulated before it."""
+
+    needed: Array
+    factor: Array
+
+    def __call__(self, output: Array) -> Array:
+        return lax.cond(
+            self.needed, lambda: output * spread(self.factor, output.shape), lambda: output
+        )
 
 
 def is_large(maximum: Array, unit: float) -> Array:
@@ -25,19 +45,37 @@ def empty() -> RowStatistics:
     return RowStatistics(plgpu.layout_cast(maximum, ROWS), plgpu.layout_cast(total, TILE))
 
 
-def absorb(seen: RowStatistics, logits: Logits) -> tuple[RowStatistics, Array, Array]:
+def absorb(seen: RowStatistics, logits: Logits, first: bool) -> tuple[RowStatistics, Array, Shrink]:
     """`softmax.absorb`, with one multiply-add for each exponent unless a maximum is large."""
-    values, unit = logits
-    maximum, shrink = softmax.raise_maximum(seen.maximum, fold(jnp.maximum, values).max(1), unit)
-    values, base = lax.cond(
-        intrinsics.any_in_warp(is_large(maximum, unit)),
-        lambda: (values - spread(maximum, values.shape), maximum - maximum),
-        lambda: (values, maximum),
-    )
-    factor = unit * LOG2_E
+    (values, unit), factor = logits, logits.unit * LOG2_E
+    own_maxima = fold(jnp.maximum, values)
+
+    def raise_maximum() -> tuple[RowStatistics, Array, Array, Array]:
+        maximum, shrink = softmax.raise_maximum(seen.maximum, own_maxima.max(1), unit)
+        lowered, base = lax.cond(
+            intrinsics.any_in_warp(is_large(maximum, unit), ROWS),
+            lambda: (values - spread(maximum, values.shape), maximum - maximum),
+            lambda: (values, maximum),
+        )
+        return (
+            RowStatistics(maximum, seen.total * spread(shrink, seen.total.shape)),
+            lowered,
+            base,
+            shrink,
+        )
+
+    def keep_maximum() -> tuple[RowStatistics, Array, Array, Array]:
+        return seen, values, seen.maximum, seen.maximum
+
+    if first:
+        raises, (seen, values, base, shrink) = jnp.bool(True), raise_maximum()
+    else:
+        limit = seen.maximum + _LARGEST_EXPONENT / factor
+        limit = jnp.where(is_large(seen.maximum, unit), jnp.full_like(limit, -jnp.inf), limit)
+        raises = intrinsics.any_in_warp(own_maxima >= spread(limit, own_maxima.shape), TILE)
+        seen, values, base, shrink = lax.cond(raises, raise_maximum, keep_maximum)
     weights = jnp.exp2(values * factor - spread(base * factor, values.shape))
-    total = seen.total * spread(shrink, seen.total.shape) + fold(jnp.add, weights)
-    return RowStatistics(maximum, total), weights, shrink
+    return seen._replace(total=seen.total + fold(jnp.add, weights)), weights, Shrink(raises, shrink)
 
 
 def close(seen: RowStatistics) -> RowStatistics:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import tables
-from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles
+from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles, Sums
 from rlx_jax.core.integers import Integer, maximum, select, split
 from rlx_jax.problem import Operands, Problem
 
@@ -78,7 +78,7 @@ def backward_order(
     order = order._replace(batch_first=_shares_bias(problem, operands))
     if tiles.resident:
         return order._replace(run=order.row_blocks, uneven=tables.depends_on_data(operands))
-    if problem.reproducible_grad:
+    if problem.reproducible_grad and tiles.sums == Sums.IN_FLOAT32:
         return order.balanced(cores, _CHAINED_HEADS)._replace(chained=True)
     return order.balanced(cores) if _uneven(problem, operands) else order
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from rlx_jax.core.integers import split
 from rlx_jax.core.schedule import Blocks
 
 _DONE = -1
+_REGISTER_FILE = 65536
+_MOST_REGISTERS = 248
 
 
 def registers(consumers: int, loads_by_threads: bool) -> tuple[int, int]:
@@ -139,41 +141,47 @@ class Queue(NamedTuple):
         return state
 
 
-class Roles(Protocol):
-    def produce(self, source: Source) -> None: ...
+class Role(NamedTuple):
+    """What some warpgroups do: `run(refs, source, index of the warpgroup)`."""
 
-    def consume(self, consumer: Array) -> None: ...
+    run: Callable[[Any, Source, Array], None]
+    warpgroups: int
+    registers: int
 
 
 def launch(
     name: str,
-    bind: Callable[..., Roles],
+    roles: Sequence[Role],
+    bind: Callable[..., Any],
     inputs: tuple[Any, ...],
     outputs: Any,
     scratch: Any,
     order: TileOrder,
-    consumers: int,
-    loads_by_threads: bool,
     cores: int,
 ) -> Any:
-    """Runs the roles of `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those."""
-    consumer_registers, producer_registers = registers(consumers, loads_by_threads)
+    """Runs `roles` on `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those."""
+    warpgroups = sum(role.warpgroups for role in roles)
+    at_launch = min(_REGISTER_FILE // (128 * warpgroups) // 8 * 8, _MOST_REGISTERS)
 
     def kernel(inputs: Any, counter: Ref | None, outputs: Any, scratch: Any) -> None:
-        roles, warpgroup = bind(*inputs, outputs, scratch), lax.axis_index("warpgroup")
+        warpgroup = lax.axis_index("warpgroup")
 
-        def producer() -> None:
-            if consumer_registers > producer_registers:
-                plgpu.set_max_registers(producer_registers, action="decrease")
-            roles.produce(Source(order, counter))
-
-        def consumer() -> None:
-            if consumer_registers > producer_registers:
-                plgpu.set_max_registers(consumer_registers, action="increase")
-            roles.consume(warpgroup)
+        def play(role: Role) -> None:
+            if role.registers != at_launch:
+                action = "increase" if role.registers > at_launch else "decrease"
+                plgpu.set_max_registers(role.registers, action=action)
+            role.run(bind(*inputs, outputs, scratch), Source(order, counter), warpgroup)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        lax.cond(warpgroup == consumers, producer, consumer)
+        def choose(first: int, role: Role, *others: Role) -> None:
+            if not others:
+                return play(role)
+            following = first + role.warpgroups
+            return lax.cond(
+                warpgroup < following, lambda: play(role), lambda: choose(following, *others)
+            )
+
+        choose(0, *roles)
 
     runs = order.count // order.run
     claims = order.chained or (order.uneven and runs > cores)
@@ -184,7 +192,7 @@ def launch(
         scratch_types=(scratch,),
         grid=(min(cores, runs),),
         grid_names=("block",),
-        num_threads=consumers + 1,
+        num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(

@@ -15,10 +15,9 @@ from rlx_jax.backends.hopper import (
     bias,
     forward_kernel,
     persistent,
-    tables,
     transfers,
 )
-from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles
+from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles, Registers, Sums
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
@@ -64,7 +63,7 @@ def _forward_shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTil
             continue
         if bias.is_streamed(operands) and keys % 64:
             continue
-        take_turns = consumers > 1 and geometry.value_dim <= 128
+        take_turns = consumers > 2
         tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns)
         if (
             geometry.group % consumers == 0
@@ -82,7 +81,7 @@ def _forward_cycles(problem: Problem, tiles: ForwardTiles, device: Device) -> fl
     steps: float = pl.cdiv(geometry.key_length, tiles.keys)
     if right is not None:
         average = max(problem.query_offset + right, 0) + (geometry.query_length + tiles.queries) / 2
-        steps = min(steps, average / tiles.keys + 0.5 * bool(tiles.queries % tiles.keys))
+        steps = min(steps, average / tiles.keys + 0.25 * bool(tiles.queries % tiles.keys))
     if left is not None and right is not None:
         steps = min(steps, pl.cdiv(max(left + right, 0) + tiles.queries, tiles.keys))
     features = (geometry.head_dim + geometry.value_dim) * (2 * _planes(problem) - 1)
@@ -112,49 +111,60 @@ def backward_tiles(problem: Problem, operands: Operands, device: Device) -> Back
         for tiles in _backward_choices(problem, operands, device)
         if shared_bytes(backward_memory.Shared.types(problem, operands, tiles)) <= SHARED_BYTES
     )
-    return next(fitting, None)
+    if (tiles := next(fitting, None)) is None:
+        return None
+    if not tiles.resident and _adds_in_place(problem, tiles.keys):
+        tiles = replace(tiles, sums=Sums.IN_PLACE)
+    if tiles.registers == Registers.LEAN:
+        return tiles
+    linear = problem.softcap is None and problem.scale is not None and problem.scale > 0
+    return replace(tiles, folds_shift=linear, folds_delta=not problem.dropout_rate)
 
 
 def _backward_choices(
     problem: Problem, operands: Operands, device: Device
 ) -> Iterator[BackwardTiles]:
     """From the fastest to the leanest."""
-    geometry = problem.geometry
-    by_threads, extras = _by_threads(problem), _has_extras(operands) or operands.bias is not None
-    plain = not (by_threads or extras or problem.softcap)
+    geometry, by_threads = problem.geometry, _by_threads(problem)
+    plain = not (
+        by_threads or _has_extras(operands) or operands.bias is not None or problem.softcap
+    )
     # dK and dV take half a register for each feature.
     features = geometry.head_dim + geometry.value_dim
-    staged = 2 * pl.cdiv(geometry.head_dim, 32) * 32
-    if features <= (256 if not by_threads else 192 if _planes(problem) == 1 else 128):
-        spare = features <= (256 if plain else 128 // _planes(problem))
-        narrow = BackwardTiles(128, 64, 2, 1, 2, staged, spare_registers=spare)
+    if features <= (128 if by_threads else 160) and geometry.head_dim <= (64 if by_threads else 96):
+        tiles = BackwardTiles(128, Registers.SHORT, query_apart=True)
         if _may_be_resident(problem, device):
-            for slots, width in ((2, staged), (2, 64), (1, 64)):
-                yield replace(narrow, resident=True, key_slots=slots, staged_features=width)
-        # Wider blocks of queries are faster, but waste more at an edge.
-        edges = geometry.query_length < 1024 or tables.depends_on_data(operands)
-        if plain and features <= 128 and not edges:
-            yield replace(narrow, queries=128, spare_registers=False)
-        if geometry.head_dim > 96 and not by_threads:
-            for width in (128, 64):
-                yield replace(narrow, staged_features=width, splits_features=True)
-        for stages, slots, width in itertools.product((4, 3, 2, 1), (2, 1), (staged, 64)):
-            if stages <= 2 or width == staged:
-                yield replace(narrow, stages=stages, key_slots=slots, staged_features=width)
+            for stages, slots in ((4, 2), (2, 2), (2, 1)):
+                yield replace(tiles, sums=Sums.ON_CHIP, stages=stages, key_slots=slots)
+        whole_sum = 2 * pl.cdiv(geometry.head_dim, 32) * 32
+        for width, stages, slots in itertools.product((whole_sum, 64), (4, 3, 2), (2, 1)):
+            yield replace(tiles, stages=stages, key_slots=slots, staged_features=width)
+    if features <= (192 // _planes(problem) if by_threads else 256):
+        for width in (128, 64):
+            yield BackwardTiles(
+                128, Registers.SPARE if plain else Registers.SHORT, staged_features=width
+            )
     elif plain and features <= 320:
+        yield BackwardTiles(128, Registers.LEAN, staged_features=96)
+    for stages, width in itertools.product((2, 1), (128, 64, 32)):
         yield BackwardTiles(
-            128, 64, 2, 1, 2, 96, splits_features=True, spare_registers=False, lean=True
+            64, Registers.SPARE, stages=stages, score_slots=1, staged_features=width
         )
-    for stages, staged in itertools.product((2, 1), (128, 64, 32)):
-        yield BackwardTiles(64, 64, stages, 1, 1, staged, splits_features=True)
 
 
 def _may_be_resident(problem: Problem, device: Device) -> bool:
     geometry = problem.geometry
-    heads = geometry.batch * geometry.num_kv_heads
-    # A block then runs a whole head, which pays if that is short or there are heads for all.
-    pays = geometry.key_length <= 128 or heads >= device.cores // 2
+    # A block then runs a whole head, which pays if that is one tile or there are many heads.
+    pays = geometry.key_length <= 128 or geometry.batch * geometry.num_kv_heads >= device.cores // 2
     return pays and geometry.head_dim == geometry.value_dim and "scale" not in problem.gradients
+
+
+def _adds_in_place(problem: Problem, keys: int) -> bool:
+    """Whether the keys that any query sees lie in two tiles, and TMA can add to its gradient."""
+    geometry, (left, right) = problem.geometry, problem.window
+    narrow = left is not None and right is not None and left + right <= keys
+    possible = not (geometry.packed or _by_threads(problem) or "scale" in problem.gradients)
+    return possible and (narrow or geometry.key_length <= 2 * keys)
 
 
 def _planes(problem: Problem) -> int:

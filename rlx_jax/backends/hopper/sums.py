@@ -47,14 +47,9 @@ def add(target: Ref, values: Array, staging: Ref) -> None:
         plgpu.copy_smem_to_gmem(source, window, reduction_op="add")
 
 
-def add_on_chip(block: Ref, values: Array) -> None:
-    for index, strip in enumerate(strips(load(block) + values)):
+def write(block: Ref, values: Array) -> None:
+    for index, strip in enumerate(strips(values)):
         block[index] = strip
-
-
-def clear(block: Ref) -> None:
-    for index in range(block.shape[0]):
-        block[index] = plgpu.layout_cast(jnp.zeros(block.shape[1:], jnp.float32), TILE)
 
 
 def load(block: Ref) -> Array:

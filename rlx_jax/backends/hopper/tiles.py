@@ -1,10 +1,15 @@
 """The shapes of the kernels' tiles. `rules` chooses them."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
+
+# Of every backward tile: the warpgroups that hold dK and dV, and the queries of a step.
+CONSUMERS = 2
+QUERIES = 64
 
 
 @dataclass(frozen=True)
@@ -29,42 +34,68 @@ class ForwardTiles:
         )
 
 
+class Registers(Enum):
+    """How many a backward consumer has left beside dK and dV."""
+
+    SPARE = auto()  # dV starts before the gradient of the scores is known.
+    SHORT = auto()
+    LEAN = auto()  # The weights are kept in 16 bits only, and dP starts after them.
+
+
+class Sums(Enum):
+    """Where dQ adds up over the tiles of a head; see `query_sums`."""
+
+    ON_CHIP = "on chip"
+    IN_PLACE = "in place"
+    IN_FLOAT32 = "in a float32 buffer"
+
+
 @dataclass(frozen=True)
 class BackwardTiles:
-    keys: int
-    queries: int
-    stages: int  # Blocks of queries in flight.
-    key_slots: int  # Tiles of keys and values in flight.
-    score_slots: int  # Blocks of score gradients waiting for dQ.
-    staged_features: int  # Of a 16-bit gradient, or half as many of a float32 sum.
-    resident: bool = False  # dQ of a whole head stays in shared memory.
-    splits_features: bool = False  # Each consumer computes half of the features of dQ.
-    spare_registers: bool = True  # dV starts before the gradient of the scores is known.
-    lean: bool = False  # The weights are kept in 16 bits only, and dP starts after them.
+    keys: int  # 64 for each consumer, or 64 that they share.
+    registers: Registers
+    query_apart: bool = False  # A third warpgroup computes dQ; otherwise each consumer, half.
+    sums: Sums = Sums.IN_FLOAT32
+    stages: int = 2  # Blocks of queries in flight.
+    key_slots: int = 1  # Tiles of keys and values in flight.
+    score_slots: int = 2  # Blocks of score gradients waiting for dQ.
+    staged_features: int = 64  # Of a 16-bit gradient, or half as many of a float32 sum.
+    # Whether the tensor cores subtract these; see `row_terms`.
+    folds_shift: bool = False
+    folds_delta: bool = False
 
     @property
-    def overlaps_query(self) -> bool:
-        return self.splits_features and self.spare_registers and not self.shares_keys
+    def resident(self) -> bool:
+        """One block runs all the tiles of a head."""
+        return self.sums == Sums.ON_CHIP
 
     @property
     def shares_keys(self) -> bool:
         return self.keys == WARPGROUP_ROWS
 
     @property
-    def consumers(self) -> int:
-        return max(2, self.keys // WARPGROUP_ROWS)
+    def query_lags(self) -> bool:
+        """The consumers compute dQ a step late, so that neither waits for the other's scores."""
+        return not (self.query_apart or self.shares_keys)
+
+    @property
+    def overlaps_query(self) -> bool:
+        """They do so between dV and dK."""
+        return self.query_lags and self.registers == Registers.SPARE
 
     @property
     def score_columns(self) -> int:
         """The queries in one consumer's scores."""
-        return self.queries // 2 if self.shares_keys else self.queries
+        return QUERIES // CONSUMERS if self.shares_keys else QUERIES
+
+    @property
+    def query_shares(self) -> int:
+        return 1 if self.query_apart else CONSUMERS
 
     def query_share(self, dim: int) -> int:
-        """The features of dQ that a consumer computes at a time, with padding."""
-        return pl.cdiv(dim, 64) * 32 if self.splits_features else pl.cdiv(dim, 8) * 8
+        """The features of dQ that one warpgroup computes, with padding."""
+        return pl.cdiv(dim, 8) * 8 if self.query_apart else pl.cdiv(dim, 64) * 32
 
     def __str__(self) -> str:
-        sums = "on chip" if self.resident else "in a float32 buffer"
-        return (
-            f"backward: {self.keys} keys x {self.queries} queries, {self.stages} stages, dQ {sums}"
-        )
+        shape = f"{self.keys} keys x {QUERIES} queries"
+        return f"backward: {shape}, {self.stages} stages, dQ {self.sums.value}"

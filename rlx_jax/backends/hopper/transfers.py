@@ -49,6 +49,11 @@ def for_geometry(geometry: Geometry) -> Mover:
     return ByCopyEngine() if aligned and geometry.dtype != jnp.float32 else ByThreads()
 
 
+def landing(lengths: Array | None, copies: int) -> Any:
+    """The spare barrier that loads need if there are rows past `lengths` to clear."""
+    return None if lengths is None else plgpu.Barrier(num_arrivals=copies)
+
+
 class ByCopyEngine:
     """TMA, one untiled copy a piece. Needs heads that start on 16 bytes and no conversion.
 
@@ -65,7 +70,7 @@ class ByCopyEngine:
         self, loads: Sequence[Load], produced: Ref, length: Integer, landed: Ref | None = None
     ) -> None:
         """Given a spare barrier to wait on, clears the rows past `length`, which may hold NaN."""
-        if landed is None or isinstance(length, int):
+        if landed is None:
             return self.start(loads, produced)
         rows = loads[0].block.shape[2]
         valid_rows = maximum(length - loads[0].row_block * rows, 0)
@@ -88,7 +93,13 @@ class ByCopyEngine:
                 plgpu.copy_gmem_to_smem(window, block.at[0, piece], barrier)
 
     def store(
-        self, values: Array, staging: Ref, target: Head, row_block: Integer, feature: Integer = 0
+        self,
+        values: Array,
+        staging: Ref,
+        target: Head,
+        row_block: Integer,
+        feature: Integer = 0,
+        reduction: Any = None,
     ) -> None:
         """Writes 64 rows from `feature` on, in several rounds if `staging` is narrower."""
         _, staged, _, width = staging.shape
@@ -100,7 +111,9 @@ class ByCopyEngine:
             plgpu.commit_smem()
             for piece in pieces[first : first + staged]:
                 window = target.window(staging.shape, row_block, divide(feature, width) + piece)
-                plgpu.copy_smem_to_gmem(staging.at[0, piece - first], window)
+                plgpu.copy_smem_to_gmem(
+                    staging.at[0, piece - first], window, reduction_op=reduction
+                )
 
 
 class ByThreads:
