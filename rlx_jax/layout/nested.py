@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 
+from rlx_jax.layout.grid import Cell, Drawable, Grid, colour
+
 type Nested = int | tuple[Nested, ...]
 type Index = Any  # A Python integer, an array, a traced value, or nested tuples of those.
 
 
 @dataclass(frozen=True, init=False)
-class Layout:
+class Layout(Drawable):
     """A shape and strides with the same nesting. An offset is the sum of coordinate * stride.
 
     An integer given for a subtree is split over its leaves with the leftmost fastest. Strides
@@ -83,6 +85,18 @@ class Layout:
         """The offset of one index into the whole shape, or of one index per top-level mode."""
         one_mode = isinstance(self.shape, tuple) and self.rank == 1
         return self._offset(indices[0] if len(indices) == 1 and not one_mode else indices)
+
+    def grid(self) -> Grid:
+        """The offsets, with the first mode down the side and any others along the top."""
+        rows = self.mode(0).size if self.rank > 1 else 1
+        columns = math.prod(mode.size for mode in self._modes()[self.rank > 1 :])
+
+        def cell(row: int, column: int) -> Cell:
+            offset = self._offset(row + rows * column)
+            return Cell(str(offset), colour(offset // 4))  # Runs in memory show as one colour.
+
+        axes = ("mode 0", "other modes") if self.rank > 1 else ("", "index")
+        return Grid(f"shape {self.shape}, strides {self.strides}", axes, (rows, columns), cell)
 
     def _modes(self) -> list[Layout]:
         if isinstance(self.shape, tuple) and isinstance(self.strides, tuple):
