@@ -162,6 +162,15 @@ def test_fuses_inside_a_while_loop_and_a_jit_with_no_arguments():
     assert packed_passes(fuse_packed_qkv(jax.jit(loop))) == [True]
 
 
+@pytest.mark.parametrize("spec", [jax.P("batch"), jax.P("batch", None, None, "heads")], ids=str)
+def test_fuses_on_an_explicit_mesh(spec):
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.sharding.AbstractMesh((B, H), ("batch", "heads"), explicit)
+    qkv = jax.ShapeDtypeStruct(QKV.shape, QKV.dtype, sharding=jax.NamedSharding(mesh, spec))
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert packed_passes(jax.grad(loss(fuse_packed_qkv(indexed))), qkv) == [True, True]
+
+
 def test_decorates_a_method():
     class Layer:
         @fuse_packed_qkv

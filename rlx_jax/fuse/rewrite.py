@@ -12,8 +12,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, pri
 from rlx_jax.fuse import views
 from rlx_jax.fuse.views import View
 from rlx_jax.layout import Geometry
-from rlx_jax.problem import Result
+from rlx_jax.problem import Problem, Result
 from rlx_jax.transforms.primitives import backward_p, bind, forward_p, tangent_p
+from rlx_jax.transforms.shards import with_packed_shape
 
 # A variable as a view of each array that it was cut from, the earliest first.
 type Parents = dict[Var, View]
@@ -141,7 +142,7 @@ def _follow(equation: JaxprEqn, known: dict[Var, Parents]) -> None:
 
 def _packed_parent(equation: JaxprEqn, known: dict[Var, Parents]) -> Var | str:
     """The array that holds this call's Q, K and V as `packed_attention` reads them, or why not."""
-    geometry = equation.params["problem"].geometry
+    problem = equation.params["problem"]
     inputs = equation.params["tree"].unflatten(equation.invars)
     if inputs.directions:
         return "it is a forward-mode or higher derivative"
@@ -149,12 +150,22 @@ def _packed_parent(equation: JaxprEqn, known: dict[Var, Parents]) -> Var | str:
     shared = [parent for parent in query if parent in key and parent in value]
     if not shared:
         return "query, key and value are not plain slices of one array"
-    size, expected = _packed_views(geometry)
+    size, expected = _packed_views(problem.geometry)
     for parent in shared:
         aval: Any = parent.aval
         if aval.size == size and [query[parent], key[parent], value[parent]] == expected:
-            return "its heads or positions are sharded" if any(aval.sharding.spec[1:]) else parent
+            return parent if _keeps_sharding(aval, problem) else "its sharding would be lost"
     return "the array is not all query heads, then key heads, then value heads at each position"
+
+
+def _keeps_sharding(parent: Any, problem: Problem) -> bool:
+    """A packed array can be sharded over the batch, and over the heads of `[B,S,3,H,D]`."""
+    mesh, sizes = parent.sharding.mesh, problem.geometry
+    sharded = {axis for axis, names in enumerate(parent.sharding.spec) if names}
+    if problem.gradients:  # Its three gradients would be cut from merged heads.
+        return sharded <= {0} and not (mesh.auto_axes and mesh.size > 1)
+    in_thirds = parent.shape[1:] == (sizes.query_length, 3, sizes.num_heads, sizes.head_dim)
+    return sharded <= ({0, 3} if in_thirds else {0})
 
 
 def _packed_views(geometry: Geometry) -> tuple[int, list[View]]:
@@ -181,14 +192,17 @@ def _reading(parent: Var, equation: JaxprEqn) -> list[JaxprEqn]:
     def attend(qkv: Array, *arrays: Array) -> list[Array]:
         inputs = tree.unflatten(arrays)
         inputs = inputs._replace(
-            operands=inputs.operands._replace(qkv=(qkv.reshape(packed.query.stored_shape),)),
+            operands=inputs.operands._replace(qkv=(qkv,)),
             saved=with_output_reordered(inputs.saved),
             cotangent=with_output_reordered(inputs.cotangent),
         )
-        result = bind(replace(problem, geometry=packed), inputs)
+        mesh = jax.typeof(qkv).sharding.mesh
+        thirds = mesh.size > 1 and not mesh.are_all_axes_manual
+        result = with_packed_shape(bind, replace(problem, geometry=packed), inputs, thirds=thirds)
         if inputs.cotangent is None:
             return jax.tree.leaves(with_output_reordered(result))
-        parts = (part.read(result.qkv) for part in (packed.query, packed.key, packed.value))
+        stored = [result.qkv[0].reshape(packed.query.stored_shape)]
+        parts = (part.read(stored) for part in (packed.query, packed.key, packed.value))
         return jax.tree.leaves(result._replace(qkv=tuple(map(reordered, parts))))
 
     arguments = [parent, *equation.invars]
