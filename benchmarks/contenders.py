@@ -67,7 +67,11 @@ def _our_options(workload: Workload, indices: Indices) -> dict[str, Any]:
         options["segment_ids"] = indices.segment_ids
     if _is_shifted(workload):
         options.update(is_causal=True, query_offset=indices.query_offset)
-    return options
+    if workload.dense_mask:
+        keys = jnp.arange(workload.kv_len)[None]
+        mask = (indices.key_start[0, :, None] <= keys) & (keys < indices.key_end[0, :, None])
+        options = {"mask": jax.lax.optimization_barrier(mask), "softcap": workload.softcap}
+    return options | {"reproducible_grad": workload.reproducible}
 
 
 def _common_options(workload: Workload, indices: Indices) -> dict[str, Any]:
@@ -199,9 +203,14 @@ def _fa3_splits(workload: Workload) -> int:
 
 
 def _splash(
-    workload: Workload, operands: Operands, indices: Indices, block: int = 512, fused: bool = True
+    workload: Workload,
+    operands: Operands,
+    indices: Indices,
+    forward: tuple[int, int] = (512, 512),
+    backward: tuple[int, int] = (512, 512),
+    fused: bool = True,
 ) -> jax.Array:
-    """`fused` is its one-kernel backward pass, which writes a dQ for every block of keys."""
+    """Takes each pass's block of queries by keys. `fused` is its one-kernel backward pass."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     shape = (workload.q_len, workload.kv_len)
@@ -216,11 +225,12 @@ def _splash(
         mask = splash.LocalMask(shape, (workload.window - 1, 0), offset=0)
     elif workload.causal:
         mask = splash.CausalMask(shape)
-    rows, columns = (math.gcd(length, block) if length > block else length for length in shape)
     fused = fused and not workload.window  # Its grid would not shrink to the window.
     sizes: dict[str, Any] = {"use_fused_bwd_kernel": fused}
     for kernel in ("", "_dkv") if fused else ("", "_dkv", "_dq"):
-        sizes |= {f"block_q{kernel}": rows, f"block_kv{kernel}": columns}
+        blocks = backward if kernel else forward
+        for axis, length, block in zip(("q", "kv"), shape, blocks, strict=True):
+            sizes[f"block_{axis}{kernel}"] = math.gcd(length, block) if length > block else length
     attention = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * workload.heads),
         block_sizes=splash.BlockSizes(**sizes),

@@ -71,9 +71,9 @@ class _Counter:
             self._launch(equation, inputs)
         elif name.startswith("rlx_attention"):  # Which is replaced by kernels only when lowered.
             problem, tree = parameters["problem"], parameters["tree"]
-            compute = jax.make_jaxpr(lambda x: passes.compute(problem, self.device, x))
+            compute = jax.make_jaxpr(lambda x: passes.compute(self.device, problem, x))
             self.evaluate(compute(tree.unflatten(types)), inputs)
-        elif name == "scan":
+        elif name == "scan" and (self.grid or any(x is None for x in inputs)):
             inner = parameters["jaxpr"].in_avals
             for index in range(parameters["length"]):
                 triples = zip(inputs, types, inner, strict=True)
@@ -85,10 +85,8 @@ class _Counter:
             for index, branch in enumerate(parameters["branches"]):
                 runs = self.runs & (np.asarray(inputs[0]) == index)
                 dataclasses.replace(self, runs=runs).evaluate(branch, inputs[1:])
-        elif inner := parameters.get("jaxpr") or parameters.get("call_jaxpr"):
-            if not name.startswith("reduce"):
-                return self.evaluate(inner, inputs)
-            return self._bind(equation, inputs)
+        elif name in ("jit", "custom_jvp_call", "custom_vjp_call", "closed_call"):
+            return self.evaluate(parameters.get("jaxpr") or parameters["call_jaxpr"], inputs)
         elif name == "dot_general" and self.grid:
             (contracted, _), _ = parameters["dimension_numbers"]
             depth = math.prod(types[0].shape[axis] for axis in contracted)
@@ -151,12 +149,12 @@ def workload_work(
 
 
 def compare(workload: Workload, pass_name: Pass, device: str) -> tuple[Work, Work | None]:
-    """Ours, and splash's least of each count over its two backward passes, at our block size."""
+    """Ours, and splash's least of each count over its two backward passes, in our blocks."""
     ours = workload_work(workload, pass_name, device)
+    blocks = {"forward": _block(ours.launches[0][0]), "backward": _block(ours.launches[-1][0])}
     try:
         theirs = [
-            workload_work(workload, pass_name, device, "splash", block=block, fused=fused)
-            for block in {_block_size(launch) for launch, _ in ours.launches}
+            workload_work(workload, pass_name, device, "splash", fused=fused, **blocks)
             for fused in ((True, False) if pass_name == "train" else (True,))
         ]
     except NotImplementedError:
@@ -164,8 +162,10 @@ def compare(workload: Workload, pass_name: Pass, device: str) -> tuple[Work, Wor
     return ours, Work(min(work.flops for work in theirs), min(work.bytes for work in theirs))
 
 
-def _block_size(launch: Any) -> int:
-    return launch.params["grid_mapping"].block_mappings[0].block_aval.shape[0]
+def _block(launch: Any) -> tuple[int, ...]:
+    """Its queries and keys, from its first two inputs."""
+    inputs = launch.params["grid_mapping"].block_mappings[:2]
+    return tuple(each.block_aval.shape[-2] for each in inputs)
 
 
 def main(command: Sequence[str] | None = None) -> None:

@@ -94,7 +94,7 @@ def test_the_buffers_of_the_traced_kernels_fit_the_smallest_chip(name):
         types = [ref.aval for ref in refs[mapping.num_index_operands :]]
         sizes = [tiles.padded_bytes(each.shape, each.dtype.itemsize) for each in types]
         buffers = sum(sizes) + sum(sizes[: len(mapping.block_mappings)])  # Blocks have two.
-        scores = 4 * types[0].shape[0] * types[1].shape[0]
+        scores = 4 * types[0].shape[-2] * types[1].shape[-2]
         limit = launch.params["compiler_params"].vmem_limit_bytes
         assert buffers + 4 * scores <= 12 * 2**20 <= limit < 16 * 2**20
 

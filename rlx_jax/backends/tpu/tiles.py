@@ -15,6 +15,8 @@ from rlx_jax.problem import Operands, Problem
 
 MEBIBYTE = 2**20
 LARGEST_BLOCK = 512
+# Queries by keys. The keys shrink first, since K and V are read once for each block of queries.
+_SHAPES = ((512, 512), (512, 256), (512, 128), (256, 256), (256, 128), (128, 128))
 # With no more queries than this, the heads of a group share one matmul, and the keys set the pace.
 FEW_QUERIES = 32
 # Rows of a bfloat16 register, and so the finest step in which pages are joined.
@@ -99,12 +101,12 @@ def _candidates(problem: Problem, operands: Operands, device: Device) -> Iterato
         largest = min(largest, max(pl.next_power_of_2(max(left + right, 1)), smallest))
     # Whole registers, which hold 16 rows of bfloat16 and 32 of an int8 mask.
     few = 16 if geometry.query_length <= 16 and operands.mask is None else FEW_QUERIES
-    sizes = [size for size in (512, 256, 128) if size <= largest]
-    for size, (heads, kv_heads) in itertools.product(sizes, _head_counts(geometry)):
-        keys = _even_block(geometry.key_length, 2 * size if is_short else size)
+    shapes = [shape for shape in _SHAPES if shape[0] <= largest]
+    for (rows, columns), (heads, kv_heads) in itertools.product(shapes, _head_counts(geometry)):
+        keys = _even_block(geometry.key_length, 2 * columns if is_short else columns)
         if operands.page_table is not None:
             keys = min(keys, _MOST_PAGES * page_rows(operands, keys))
-        queries = few if is_short else _even_block(geometry.query_length, size)
+        queries = few if is_short else _even_block(geometry.query_length, rows)
         yield Tiles(heads, kv_heads, queries, keys, vmem_capacity=capacity)
 
 
