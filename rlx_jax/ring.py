@@ -34,7 +34,7 @@ def ring_attention(
     """`dot_product_attention` over a sequence that a mesh axis splits. Call it in `shard_map`.
 
     Each device passes its own run of positions, in their natural order, and gets their output.
-    No device ever holds more than two devices' keys, in either pass.
+    A device's memory does not grow with the size of the ring, in either pass.
 
     Args:
         query: This device's `[B,Sq/n,H,D]`, or any storage that `dot_product_attention` takes.
@@ -234,7 +234,7 @@ def _around_forward(ring: Ring, *primals: Any) -> tuple[Any, Any]:
 
 
 def _around_backward(ring: Ring, saved: tuple, cotangents: Any) -> tuple:
-    """The keys go round again, with their gradients one step behind. So nothing was stored."""
+    """The keys go round again, with their gradients one step behind, and each part is redone."""
     shared, moving, queries, keys, results = saved
     cotangents = jax.tree.map(
         lambda x, like: jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x,
