@@ -36,6 +36,8 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
     packed: StrictBool = False
     bias: StrictBool = False
     decode: StrictBool = False
+    dense_mask: StrictBool = False
+    reproducible: StrictBool = False
     window: Size | None = None
     softcap: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] | None = None
     lengths: tuple[Size, Size] | None = None
@@ -55,6 +57,8 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
                 raise ValueError("documents needs kv_len = q_len, and neither lengths nor decode")
             if (total := sum(self.documents)) != self.q_len:
                 raise ValueError(f"documents must add up to q_len ({self.q_len}), not {total}")
+        if self.dense_mask and self.lengths:
+            raise ValueError("dense_mask is one mask for the whole batch, so it takes no lengths")
         if self.decode and self.key_lengths().min() < self.q_len:
             raise ValueError(f"decode needs kv_len and lengths of at least q_len ({self.q_len})")
         return self

@@ -6,7 +6,17 @@ import jax
 import pytest
 
 import rlx_jax
-from tests.support.backends import EVERY, HOPPER, TILED, USUAL, XLA, XLA_ON_GPU, case, each_case
+from tests.support.backends import (
+    EVERY,
+    HOPPER,
+    INTERPRETER,
+    TILED,
+    USUAL,
+    XLA,
+    XLA_ON_GPU,
+    case,
+    each_case,
+)
 from tests.support.calls import booleans, normal, random_call, segments, slopes, traced
 
 CAUSAL = {"is_causal": True}
@@ -51,6 +61,9 @@ STORAGE = {
     "packed": case(*EVERY, storage="packed", queries=197, batch=1, dtype="float16", **RESIDUAL),
     "packed_flat": case(*TILED, storage="packed flat", queries=330, dim=72, **CAUSAL),
     "packed_grouped": case(storage="packed grouped", heads=6, kv_heads=2, dim=128, **CAUSAL),
+    "packed_head_25": case(
+        INTERPRETER, storage="packed", queries=70, batch=1, dim=25, dtype="float32"
+    ),
     "packed_long": case(HOPPER, storage="packed", queries=1000, batch=1, heads=3),
 }
 
@@ -59,6 +72,8 @@ DTYPES = {
     "float32_packed_head_25": case(
         *TILED, storage="packed", queries=191, heads=8, dim=25, dtype="float32"
     ),
+    "float32_head_128": case(HOPPER, queries=330, dim=128, dtype="float32", **CAUSAL),
+    "float32_head_256": case(HOPPER, storage="packed", dim=256, dtype="float32", **RESIDUAL),
     "float32_highest": case(*USUAL, XLA_ON_GPU, dtype="float32", precision="highest", **RESIDUAL),
     "float64": case(
         dtype="float64",
@@ -80,6 +95,8 @@ OPTIONS = {
     "window_open_to_the_right": case(
         *TILED, **LONG, local_window_size=(70, None), query_offset=100
     ),
+    "narrow_window": case(HOPPER, queries=700, kv_heads=1, local_window_size=(128, 0)),
+    "narrow_window_head_128": case(HOPPER, queries=330, dim=128, local_window_size=40),
     "lengths": case(
         **LONG,
         batch=4,
@@ -97,6 +114,11 @@ OPTIONS = {
     "bias": case(keys=333, bias=normal("BHQK", "bfloat16"), **RESIDUAL),
     "bias_for_each_key": case(*TILED, **LONG, bias=normal("B11K"), **CAUSAL),
     "bias_for_each_query": case(bias=normal("Q1"), **RESIDUAL),
+    "bias_for_each_query_with_sinks": case(
+        *TILED, bias=normal("BHQ1"), sinks=normal("H"), **RESIDUAL
+    ),
+    "bias_shared_by_the_batch": case(HOPPER, queries=456, bias=normal("HQK", "bfloat16")),
+    "float32_bias_head_256": case(HOPPER, dim=256, bias=normal("QK"), **CAUSAL),
     "softcap": case(**LONG, softcap=5.0, magnitude=2.0, dim=128, **CAUSAL),
     "alibi": case(keys=450, heads=4, kv_heads=2, alibi_slopes=slopes(), query_offset=120),
     "sinks": case(**LONG, heads=4, sinks=normal("H"), query_offset=-5, **CAUSAL, **RESIDUAL),
@@ -132,8 +154,8 @@ def test_conforms(backend, arguments):
     backend.check(random_call(**arguments))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dim", [25, 64, 72, 128, 256])
 def test_hopper_takes_the_core_cases(dtype, dim):
     """A case that a kernel refuses is skipped above, so what it must not refuse is pinned here."""
     for length, kv_heads, causal, residual in itertools.product((1, 197), (2, 8), *[(0, 1)] * 2):
@@ -146,4 +168,5 @@ def test_hopper_takes_the_core_cases(dtype, dim):
         for shapes, layout in storages:
             arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
             plan = rlx_jax.explain(*arrays, **layout, **options)
-            assert (plan.implementation, plan.copies) == ("mosaic_gpu", ()), str(plan)
+            assert plan.implementation == "mosaic_gpu", str(plan)
+            assert not plan.copies or (dtype, dim) == ("float32", 256), str(plan)

@@ -35,5 +35,5 @@ class Backend(Protocol):
         """The gradient of `qkv`, and of the bias, scale and slopes if in `problem.gradients`.
 
         `result` has this backend's output and statistics. `cotangent.residual` may be None.
-        The gradient of the sinks follows from the residual, and is left to the caller.
+        The caller works out the gradients of the sinks and of a bias that all keys share.
         """

@@ -15,6 +15,7 @@ from jax.interpreters import ad, partial_eval
 from jax.tree_util import PyTreeDef
 
 from rlx_jax.problem import Operands, Problem, Result
+from rlx_jax.transforms import row_gradients
 from rlx_jax.transforms.passes import restrict
 from rlx_jax.transforms.primitives import Inputs, bind, forward_p
 
@@ -35,13 +36,9 @@ def _forward_jvp(
     arrays: Sequence[Array], tangents: Sequence[Any], *, problem: Problem, tree: PyTreeDef
 ) -> tuple[list[Array], list[Any]]:
     inputs, direction = tree.unflatten(arrays), _nonzero(tree, tangents).operands
-    gradients = _fields(direction)
-    differentiated = replace(
-        problem,
-        gradients=gradients,
-        return_statistics=True,
-        return_residual=problem.return_residual or "sinks" in gradients,
-    )
+    differentiated = replace(problem, gradients=_fields(direction), return_statistics=True)
+    if row_gradients.names(differentiated, inputs.operands):
+        differentiated = replace(differentiated, return_residual=True)
     saved = Result._make(map(checkpoint_name, bind(differentiated, inputs), CHECKPOINT_NAMES))
     tangent = bind(differentiated, inputs._replace(saved=saved, directions=(direction,)))
 

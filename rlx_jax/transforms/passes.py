@@ -6,15 +6,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 from rlx_jax import dispatch
 from rlx_jax.backends import rowwise
 from rlx_jax.backends.contract import Backend
-from rlx_jax.core.mask import visible_band
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
+from rlx_jax.transforms import row_gradients
 from rlx_jax.transforms.primitives import Inputs, is_none
 from rlx_jax.transforms.shards import with_packed_shape
 
@@ -81,26 +79,9 @@ def _gradients(
     saved: Result,
     cotangent: Result,
 ) -> Operands:
-    gradients = backend.backward(problem, operands, device, saved, cotangent)
-    if "sinks" in problem.gradients:
-        gradients = gradients._replace(sinks=_sink_gradient(problem, operands, saved, cotangent))
-    return Operands(**{name: getattr(gradients, name) for name in problem.gradients})
-
-
-def _sink_gradient(problem: Problem, operands: Operands, saved: Result, cotangent: Result) -> Array:
-    """A sink is a key whose value is zero and whose weight is `exp(sink - residual)`."""
-    assert operands.sinks is not None and saved.residual is not None
-    geometry, dtype = problem.geometry, problem.accumulator_dtype
-    queries = jnp.arange(geometry.query_length, dtype=jnp.int32)[None, :, None]
-    valid = queries < visible_band(problem, operands, (slice(None), None, None)).rows
-
-    output, output_cotangent = (
-        jnp.where(valid[..., None], geometry.output.read([result.output]).astype(dtype), 0)
-        for result in (saved, cotangent)
-    )
-    pull = -(output * output_cotangent).sum(-1)
-    if cotangent.residual is not None:
-        # Past the length the residual is the sink itself, so only garbage is left out.
-        pull += jnp.where(valid | jnp.isfinite(cotangent.residual), cotangent.residual, 0)
-    residual = jnp.where(saved.residual == -jnp.inf, 0, saved.residual)
-    return (jnp.exp(operands.sinks[:, None] - residual) * pull).sum(1)
+    by_rows = row_gradients.names(problem, operands)
+    rest = replace(problem, gradients=problem.gradients - by_rows)
+    gradients = backend.backward(rest, operands, device, saved, cotangent)._asdict()
+    if by_rows:
+        gradients |= row_gradients.compute(problem, operands, saved, cotangent)
+    return Operands(**{name: gradients[name] for name in problem.gradients})

@@ -132,8 +132,8 @@ class Call:
         """The Hopper kernels leave some gradients to the row-wise path."""
         if implementation != "mosaic_gpu":
             return DIFFERENTIABLE
-        per_key = np.shape(self.options.get("bias"))[-1:] == self.key.shape[1:2]
-        takes_bias = per_key and not self.options.get("reproducible_grad")
+        whole = np.shape(self.options.get("bias"))[:3] == self.query.swapaxes(1, 2).shape[:3]
+        takes_bias = not self.options.get("reproducible_grad") or whole
         return ("scale", "sinks", *["bias"] * takes_bias)
 
     def _has_batch(self, name):

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rlx_jax.backends.contract import Strategy
-from rlx_jax.backends.hopper import backward_pass, forward_kernel, rules, value_halves
+from rlx_jax.backends.hopper import backward_pass, bias, forward_kernel, rules, value_halves
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -23,14 +23,15 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
         return "it multiplies float32 with 16 bits of precision, and 'highest' asks for all 24"
     if max(dims) > _LARGEST_HEAD:
         return f"it takes head sizes up to {_LARGEST_HEAD}, not {max(dims)}"
-    # These two sum over a row's keys, which adds up the rounding error of its 16-bit output.
     if "alibi_slopes" in problem.gradients:
+        # Distances would magnify the rounding of the saved output beyond the accuracy rule.
         return "it does not differentiate alibi_slopes"
-    if operands.bias is not None and "bias" in problem.gradients:
-        if operands.bias.shape[3] < geometry.key_length:
-            return "it does not differentiate a bias that is the same for all keys"
-        if problem.reproducible_grad:
-            return "its gradient of the bias is not reproducible"
+    if (
+        problem.reproducible_grad
+        and "bias" in problem.gradients
+        and bias.is_shared(problem, operands)
+    ):
+        return "it adds up the gradient of a broadcast bias in no fixed order"
     return None
 
 

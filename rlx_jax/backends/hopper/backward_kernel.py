@@ -23,7 +23,6 @@ from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.schedule import Blocks
-from rlx_jax.layout import Placement
 
 
 def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
@@ -80,9 +79,10 @@ def _sum_queries(kernel: Kernel, *_: object) -> None:
 
 def _produce(kernel: Kernel, source: Source, _: Array) -> None:
     shared = kernel.shared
-    schedule, load_keys, stream = (partial(f, kernel) for f in (_schedule, _load_keys, _stream))
+    schedule, load_keys = partial(_schedule, kernel), partial(_load_keys, kernel)
     arrivals = kernel.mover.arrivals(shared.keys, shared.values)
-    shared.query_ring.drain(shared.queue.produce(source, schedule, load_keys, arrivals, stream))
+    loaded = shared.queue.produce(source, schedule, load_keys, arrivals, partial(_stream, kernel))
+    shared.query_ring.drain(loaded)
 
 
 def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array) -> Blocks:
@@ -152,7 +152,5 @@ def _load_row_terms(
     plgpu.copy_gmem_to_smem(
         terms, shared.row_terms.at[stage], produced, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
     )
-    source = Head(
-        parts, Placement("BHSD", *parts.shape, stored_heads=parts.shape[1]), batch, place.head
-    )
+    source = Head.of_matrices(parts, batch, place.head)
     ByCopyEngine().start([Load(shared.row_parts.at[stage], source, place.block)], produced)

@@ -56,7 +56,7 @@ def backward(
         device.cores,
     )
     d_bias = d_scale = None
-    if tiles.sums == Sums.IN_PLACE:
+    if passed.query_sums is not None and tiles.sums == Sums.IN_PLACE:
         d_qkv[0] = jax.freeze(passed.query_sums)
     elif passed.query_sums is not None:
         d_query, d_scale = _query_gradient(problem, operands, passed.query_sums)
@@ -71,7 +71,7 @@ def backward(
 
 
 def _query_sums(problem: Problem, tiles: BackwardTiles) -> Ref:
-    """Zeros: the gradient itself, or `[B, H, blocks of 64 queries, shares of the features]` blocks."""
+    """Zeros: the gradient itself, or `[B, H, query blocks, shares of the features]` sums."""
     geometry = problem.geometry
     if tiles.sums == Sums.IN_PLACE:
         return jax.new_ref(jnp.zeros(geometry.query.stored_shape, geometry.dtype))
@@ -94,5 +94,6 @@ def _query_gradient(
         query = geometry.query.read(operands.qkv).astype(jnp.float32)
         d_scale = jnp.where(unscaled == 0, 0, unscaled * query).sum((1, 2, 3))
     scale = problem.scale if operands.scale is None else operands.scale[:, None, None, None]
+    assert scale is not None
     d_query = (unscaled * scale).astype(geometry.dtype)
     return d_query if geometry.layout == "BSHD" else d_query.swapaxes(1, 2), d_scale

@@ -25,6 +25,7 @@ from rlx_jax.backends.hopper.scores import scale_of
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
 from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout
+from rlx_jax.core.integers import Integer
 from rlx_jax.layout import Placement
 
 
@@ -177,7 +178,7 @@ class Walk:
         kernel, tile = self.kernel, self.tile
         target = Head(kernel.outputs[placement.array], placement, tile.batch, tile.head)
         if kernel.tiles.shares_keys:
-            corner = (tile.row_block, self.consumer * gradient.shape[1])
+            corner: tuple[Integer, Integer] = (tile.row_block, self.consumer * gradient.shape[1])
         else:
             corner = (tile.row_block * CONSUMERS + self.consumer, 0)
         kernel.mover.store(gradient, kernel.staging(self.consumer).gradient, target, *corner)

@@ -14,7 +14,6 @@ from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.scores import Scores
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
 from rlx_jax.core.integers import Integer, divide
-from rlx_jax.layout import Placement
 from rlx_jax.problem import Operands, Problem
 
 _SWIZZLE = 128
@@ -28,12 +27,24 @@ def is_streamed(operands: Operands) -> bool:
     return bias.shape[2] > 1 and bias.shape[3] * bias.dtype.itemsize % 16 == 0
 
 
+def is_shared(problem: Problem, operands: Operands) -> bool:
+    """Whether several steps of the backward kernel add to one element of the gradient."""
+    geometry = problem.geometry
+    assert operands.bias is not None
+    *leading, keys = operands.bias.shape
+    return keys == geometry.key_length and leading != [
+        geometry.batch,
+        geometry.num_heads,
+        geometry.query_length,
+    ]
+
+
 def block_type(operands: Operands, stages: int, queries: int, keys: int) -> Any:
     if operands.bias is None or not is_streamed(operands):
         return None
     width = _SWIZZLE // operands.bias.dtype.itemsize
     shape = (stages, 1, keys // width, queries, width)
-    return plgpu.SMEM(shape, operands.bias.dtype, transforms=(plgpu.SwizzleTransform(_SWIZZLE),))
+    return swizzled.scratch(shape, operands.bias.dtype)
 
 
 def arrivals(block: Ref | None) -> int:
@@ -55,7 +66,7 @@ def load(
 
 def staging_type(consumers: int, queries: int) -> Any:
     shape = (consumers, 2, queries, WARPGROUP_ROWS // 2)
-    return plgpu.SMEM(shape, jnp.float32, transforms=(plgpu.SwizzleTransform(_SWIZZLE),))
+    return swizzled.scratch(shape, jnp.float32)
 
 
 def zero_gradient(bias: Array) -> Ref:
@@ -91,5 +102,4 @@ def read_gradient(bias: Array, summed: Ref) -> Array:
 
 def _head(problem: Problem, ref: Ref, batch: Array, head: Integer) -> Head:
     assert problem.bias_rows is not None
-    placement = Placement("BHSD", *ref.shape, stored_heads=ref.shape[1])
-    return Head(ref, placement, problem.bias_rows(batch), head if ref.shape[1] > 1 else 0)
+    return Head.of_matrices(ref, problem.bias_rows(batch), head if ref.shape[1] > 1 else 0)

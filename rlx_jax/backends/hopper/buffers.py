@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from rlx_jax.backends.hopper import swizzled
 from rlx_jax.backends.hopper.intrinsics import TILE, Ref, widen
 
 type Planes = tuple[Array, ...]
@@ -33,7 +34,7 @@ def block_type(
     width = 32 if narrow or narrow_pieces % 2 else 64
     planes, dtype = (2, jnp.bfloat16) if dtype == jnp.float32 else (1, dtype)
     shape = (*leading, planes, parts * narrow_pieces * 32 // width, rows, width)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(2 * width),))
+    return swizzled.scratch(shape, dtype)
 
 
 def to_planes(values: Array, dtype: Any) -> Planes:

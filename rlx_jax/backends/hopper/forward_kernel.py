@@ -260,10 +260,10 @@ class _Walk:
 
     def _step(self, step: Array, carry: _Carry) -> _Carry:
         """The softmax of this step runs under the matmul with the values of the step before."""
-        output, seen, weights = carry
+        output, seen, previous = carry
         self.turns.wait()
         products = self._start_products(step)
-        pending = self._start_output(step - 1, weights, output)
+        pending = self._start_output(step - 1, previous, output)
         self.turns.hand_on()
         seen, weights, shrink = self._softmax(step, products.wait(later=1), seen)
         output = pending.wait()
@@ -319,7 +319,8 @@ def _finish(scores: Scores, output: Array, seen: RowStatistics, outputs: Result)
     seen = online.close(seen)
     if refs.query_lengths is not None:
         valid = scores.rows.indices < scores.band.rows
-        seen = RowStatistics(*map(partial(jnp.where, valid), seen, RowStatistics.empty(seen.total)))
+        nothing = RowStatistics.empty(seen.total)
+        seen = RowStatistics(*(jnp.where(valid, x, y) for x, y in zip(seen, nothing, strict=True)))
     sink = None if refs.sinks is None else refs.sinks[batch, head]
     factor, residual, log2_total = softmax.finish(seen, pending_unit(problem, refs), sink)
     if outputs.residual is not None:

@@ -84,7 +84,7 @@ def await_count(counter: Ref, count: Array) -> None:
 
 
 def publish_count(counter: Ref, count: Array) -> None:
-    """Sets a scalar for `await_count`, once this warpgroup's copies to global memory have landed."""
+    """Sets a scalar for `await_count`, once this warpgroup's copies out have landed."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
     def publish(_: Any, counter: Any, count: Any) -> None:

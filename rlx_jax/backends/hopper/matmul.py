@@ -98,7 +98,8 @@ def start(
         inputs = [scalar for addend in addends for scalar in scalars(addend)]
         b = _Descriptor(right_memory, not right.transposed, f"${count + len(inputs)}")
         inputs.append(b.address())
-        first, lines = count + len(inputs), []
+        first = count + len(inputs)
+        lines: list[str] = []
         if isinstance(left, Matrix):
             a = _Descriptor(lefts[0], left.transposed, f"${first}")
             inputs.append(a.address())
@@ -117,9 +118,8 @@ def start(
                 register = first + 4 * (a_plane * steps + step)
                 operand = _group(range(register, register + 4))
             adds = int(bool(lines or addends))
-            lines.append(
-                f"{setup}{instruction} {_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes};"
-            )
+            arguments = f"{_group(range(count))}, {operand}, b, {adds}, 1, 1, {transposes}"
+            lines.append(f"{setup}{instruction} {arguments};")
         return fragment(
             _assemble(
                 lines + ["wgmma.commit_group.sync.aligned;"] * commit, count, bool(addends), inputs

@@ -31,7 +31,7 @@ class TileOrder(NamedTuple):
     chained: bool = False  # A tile waits for the tile with the rows before its own.
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return self.batch * self.heads * self.row_blocks
 
     def balanced(self, last_tiles: int, section: int = 1) -> "TileOrder":

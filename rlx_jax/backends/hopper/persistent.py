@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     blocks: Blocks
 
 
-_TILE_TREE = jax.tree.structure(Tile(0, 0, 0, Blocks(0, 0, 0, 0)))  # type: ignore[arg-type]
+_TILE_WORDS = 7
 
 
 class Source(NamedTuple):
@@ -79,7 +79,7 @@ class Queue(NamedTuple):
     def types(cls, slots: int, copies: int, consumers: int) -> Queue:
         return cls(
             Ring.types(slots, copies + 1, consumers),
-            plgpu.SMEM((slots + 1, _TILE_TREE.num_leaves), jnp.int32),
+            plgpu.SMEM((slots + 1, _TILE_WORDS), jnp.int32),
         )
 
     def produce(
@@ -115,7 +115,7 @@ class Queue(NamedTuple):
             return source.after(index, mailbox), count + 1, loaded
 
         start = (source.first(mailbox), jnp.int32(0), jnp.int32(0))
-        _, count, loaded = lax.while_loop(lambda carry: carry[0] < source.order.count, step, start)
+        _, count, loaded = lax.while_loop(lambda carry: carry[0] < source.order.size, step, start)
         slot = self.ring.acquire(count)
         self.tiles[slot, 0] = jnp.int32(_DONE)
         arrive(slot, 1 + copies)
@@ -127,8 +127,10 @@ class Queue(NamedTuple):
 
         def announced(count: Array) -> Tile:
             slot = self.ring.wait(count)
-            fields = range(_TILE_TREE.num_leaves)
-            return _TILE_TREE.unflatten(self.tiles[slot, field] for field in fields)
+            batch, head, row_block, *blocks = (
+                self.tiles[slot, word] for word in range(_TILE_WORDS)
+            )
+            return Tile(batch, head, row_block, Blocks(*blocks))
 
         def step(carry: tuple[Tile, Array, T]) -> tuple[Tile, Array, T]:
             tile, count, state = carry
@@ -167,9 +169,10 @@ def launch(
         warpgroup = lax.axis_index("warpgroup")
 
         def play(role: Role) -> None:
-            if role.registers != at_launch:
-                action = "increase" if role.registers > at_launch else "decrease"
-                plgpu.set_max_registers(role.registers, action=action)
+            if role.registers > at_launch:
+                plgpu.set_max_registers(role.registers, action="increase")
+            elif role.registers < at_launch:
+                plgpu.set_max_registers(role.registers, action="decrease")
             role.run(bind(*inputs, outputs, scratch), Source(order, counter), warpgroup)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -183,7 +186,7 @@ def launch(
 
         choose(0, *roles)
 
-    runs = order.count // order.run
+    runs = order.size // order.run
     claims = order.chained or (order.uneven and runs > cores)
     counter = jax.new_ref(jnp.zeros(1, jnp.int32)) if claims else None
     (results,) = plgpu.kernel(

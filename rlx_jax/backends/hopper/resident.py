@@ -26,6 +26,7 @@ def write_row_terms(kernel: Kernel, tile: Tile, consumer: Array, loads_before: A
     ring = kernel.shared.query_ring
 
     def meet() -> None:
+        assert kernel.shared.consumers_met is not None
         plgpu.barrier_arrive(kernel.shared.consumers_met)
         plgpu.barrier_wait(kernel.shared.consumers_met)
 

@@ -7,6 +7,7 @@ A swizzle moves 16-byte chunks within a row: with rows of 128 bytes, chunk `c` o
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,9 +25,14 @@ from rlx_jax.backends.hopper.intrinsics import (
 )
 
 
+def scratch(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory whose rows are one swizzle wide."""
+    return plgpu.SMEM(shape, dtype, transforms=_swizzle(shape, dtype))
+
+
 def ref_type(block: Ref) -> Any:
-    """How inline code is told of a block whose rows are one swizzle wide."""
-    return plgpu.RefType((plgpu.SwizzleTransform(block.shape[-1] * block.dtype.itemsize),))
+    """How inline code is told of such memory."""
+    return plgpu.RefType(_swizzle(block.shape, block.dtype))
 
 
 def read_transposed(block: Ref) -> Array:
@@ -66,7 +72,8 @@ def clear_rows(block: Ref, first_row: Array) -> None:
         start = arith.addi(start, _index(first_row.registers.item()))
         element = memory.type.element_type
         zeros = vector.broadcast(ir.VectorType.get((chunk,), element), mgpu.c(0, element))
-        for row in scf.for_(start, _constant(rows), _constant(128 * chunk // width)):
+        rows_of_thread = scf.for_(start, _constant(rows), _constant(128 * chunk // width))  # type: ignore[call-arg]
+        for row in rows_of_thread:
             for piece in range(pieces):
                 vector.store(zeros, memory, [_constant(piece), row, column], alignment=16)
             scf.yield_([])
@@ -92,6 +99,10 @@ def _transposed_places(memory: Any) -> Iterator[list[Any]]:
     for first in range(0, rows, STRIP):
         for piece, row, column in places:
             yield [piece, arith.addi(row, _constant(first)), column]
+
+
+def _swizzle(shape: tuple[int, ...], dtype: Any) -> tuple[Any]:
+    return (plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize),)  # type: ignore[abstract]
 
 
 def _constant(value: int) -> Any:

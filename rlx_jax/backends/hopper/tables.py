@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.core.mask import Band, query_bounds, visible_band
 from rlx_jax.core.schedule import Blocks, band_blocks, bounds_blocks, mask_blocks, segment_blocks
 from rlx_jax.problem import Operands, Problem
@@ -16,8 +17,8 @@ from rlx_jax.problem import Operands, Problem
 class Tables(NamedTuple):
     """The four integers of `Blocks` on the last axis, for each block of rows."""
 
-    segments: Array | None  # With the positions of the queries, if they have their own.
-    mask: Array | None
+    segments: Ref | None  # With the positions of the queries, if they have their own.
+    mask: Ref | None
 
     def schedule(
         self,

@@ -24,6 +24,12 @@ class Head(NamedTuple):
     batch: Integer
     head: Integer
 
+    @classmethod
+    def of_matrices(cls, ref: Ref, batch: Integer, head: Integer) -> Head:
+        """One matrix of an array `[batch, heads, rows, columns]`."""
+        rows, heads, length, dim = ref.shape
+        return cls(ref, Placement("BHSD", rows, heads, length, dim, heads), batch, head)
+
     def window(self, shape: tuple[int, ...], row_block: Integer, column_block: Integer) -> Ref:
         spec = block_spec(self.placement, *shape[-2:])
         blocks = jnp.int32(row_block), jnp.int32(column_block)  # Only traced slices may overhang.
