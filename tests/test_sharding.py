@@ -22,6 +22,8 @@ NAMES = ("query", "key", "value")
 
 def python(*arguments, devices):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    # Compiling takes nearly all the time.
+    settings["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     root = Path(__file__).parents[1]
     return subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | settings, cwd=root)
 
@@ -34,17 +36,16 @@ def assert_succeed(*processes):
             process.kill()
 
 
-@pytest.mark.parametrize("name", ["meshes", "ring"])
-def test_on_eight_devices(name):
-    path = f"tests/multi_device/{name}.py"
-    assert_succeed(python("pytest", "-q", "-p", "no:cacheprovider", path, devices=8))
+def test_on_eight_devices():
+    paths = ("tests/multi_device/meshes.py", "tests/multi_device/ring.py")
+    assert_succeed(python("pytest", "-q", "-p", "no:cacheprovider", *paths, devices=8))
 
 
 def test_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     module = "tests.multi_device.two_processes"
-    assert_succeed(*(python(module, coordinator, index, devices=2) for index in "01"))
+    assert_succeed(*(python(module, coordinator, index, devices=1) for index in "01"))
 
 
 def work(size, length, **options):

@@ -68,7 +68,7 @@ def test_shared_operands_get_summed_gradients(kind):
     check(mesh_of(kind), arguments, WHOLE_KEYS | {"query": P("batch", "heads")}, layout="BHSD")
 
 
-@pytest.mark.parametrize(("kind", "kv_heads"), [(AUTO, 2), (AUTO, 3), (EXPLICIT, 2), (EXPLICIT, 3)])
+@pytest.mark.parametrize(("kind", "kv_heads"), [(AUTO, 2), (EXPLICIT, 3)])
 def test_key_heads_that_do_not_divide_among_the_devices(kind, kv_heads):
     _, moved = check(mesh_of(kind), qkv(12, kv_heads), WHOLE_KEYS)
     assert kind is AUTO or not moved

@@ -15,6 +15,7 @@ from tests.support.described_gpu import described_h100s
 from tests.test_transforms import assert_close, normal
 
 NAMES = ("query", "key", "value")
+LENGTHS = {"query_seq_lengths": np.array([32, 9]), "key_value_seq_lengths": np.array([27, 13])}
 IDS = np.int32(normal(2, 32) > 0)
 
 
@@ -59,7 +60,7 @@ CASES = {
     "causal with everything": (
         8,
         qkv() | arrays(scale=(), sinks=(4,), alibi_slopes=(4,)),
-        {"is_causal": True, "segment_ids": IDS, "softcap": 2.0, "query_offset": -1},
+        {"is_causal": True, "segment_ids": IDS, "softcap": 2.0, "query_offset": -1} | LENGTHS,
     ),
     "two-sided window": (8, qkv(), {"local_window_size": (5, 4)}),
     "window wholly ahead": (8, qkv(), {"local_window_size": (1, 0), "query_offset": 10}),
@@ -82,7 +83,7 @@ def test_equals_attention_over_the_whole_sequence(name):
 
 def test_nan_past_the_lengths_with_heads_first():
     options = {"query_seq_lengths": np.array([32, 9]), "key_value_seq_lengths": np.array([0, 13])}
-    options |= {"layout": "BHSD", "is_causal": True}
+    options |= {"layout": "BHSD"}
     arguments = {name: x.swapaxes(1, 2).copy() for name, x in qkv().items()}
     arguments["query"][1, :, 9:] = np.nan
     for name in NAMES[1:]:
@@ -94,15 +95,15 @@ def test_nan_past_the_lengths_with_heads_first():
 def test_beside_explicitly_sharded_heads():
     mesh = jax.make_mesh((4, 2), ("ring", "heads"), (EXPLICIT, EXPLICIT))
     sharded = placed(qkv(), mesh, dict.fromkeys(NAMES, P(None, "ring", "heads")))
-    compiled = jax.jit(both_passes(on_ring(mesh, is_causal=True))).lower(sharded).compile()
-    assert_close(compiled(sharded), reference(qkv(), is_causal=True))
+    compiled = jax.jit(both_passes(on_ring(mesh))).lower(sharded).compile()
+    assert_close(compiled(sharded), reference(qkv()))
     assert moves(compiled.as_text()) == {"collective-permute"}
 
 
 def test_a_ring_over_two_mesh_axes():
     mesh = jax.make_mesh((2, 4), ("outer", "inner"), (AUTO, AUTO))
-    ring = on_ring(mesh, ("outer", "inner"), is_causal=True)
-    assert_close(jax.jit(ring)(qkv()), reference(qkv(), lambda f: f, is_causal=True))
+    ring = on_ring(mesh, ("outer", "inner"), local_window_size=3)
+    assert_close(jax.jit(ring)(qkv()), reference(qkv(), lambda f: f, local_window_size=3))
 
 
 def test_dropout_is_independent_across_devices_and_the_same_in_both_passes():

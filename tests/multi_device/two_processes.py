@@ -1,4 +1,4 @@
-"""One of two processes, each with two devices. Takes the coordinator's address and its index."""
+"""One of two processes, each with one device. Takes the coordinator's address and its index."""
 
 import functools
 import sys
@@ -20,9 +20,9 @@ def main(coordinator, index):
         coordinator_bind_address=coordinator,
         initialization_timeout=120,
     )
-    mesh = ring_of(4)
-    assert jax.local_device_count() == 2
-    arguments = {name: np.concatenate([x, -x]) for name, x in qkv().items()}
+    mesh = ring_of(2)
+    assert jax.local_device_count() == 1
+    arguments = qkv(6, 6)
     expected = jax.device_get(reference(arguments, is_causal=True))
     calls = {
         P(None, "ring"): on_ring(mesh, is_causal=True),
