@@ -32,7 +32,7 @@ class Layout(Drawable):
     strides: Nested
 
     def __init__(self, shape: Nested, strides: Nested | None = None) -> None:
-        sizes, nesting = jax.tree.flatten(shape)
+        sizes, nesting = _flatten(shape)
         if any(size < 0 for size in sizes):
             raise ValueError(f"shape {shape} has a negative size")
         if strides is None:
@@ -45,7 +45,7 @@ class Layout(Drawable):
     @classmethod
     def row_major(cls, shape: Nested) -> Layout:
         """The packed layout whose last leaf is contiguous."""
-        sizes, nesting = jax.tree.flatten(shape)
+        sizes, nesting = _flatten(shape)
         return cls(shape, nesting.unflatten(_packed_strides(sizes[::-1])[::-1]))
 
     @property
@@ -113,6 +113,11 @@ class Layout(Drawable):
         for size, stride in leaves[:-1]:
             offset, index = offset + index % size * stride, index // size
         return offset + index * (leaves[-1][1] if leaves else 0)
+
+
+def _flatten(shape: Nested) -> tuple[list[int], Any]:
+    """mypy does not always resolve the type of a tree's structure."""
+    return jax.tree.flatten(shape)
 
 
 def _packed_strides(sizes: list[int]) -> list[int]:
