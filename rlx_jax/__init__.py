@@ -11,6 +11,7 @@ from rlx_jax.fuse import fuse_packed_qkv
 from rlx_jax.merge import merge_attention
 from rlx_jax.plan import Plan, explain
 from rlx_jax.ragged import ragged_attention
+from rlx_jax.ring import ring_attention
 from rlx_jax.transforms import CHECKPOINT_NAMES
 
 if TYPE_CHECKING:
@@ -39,4 +40,5 @@ __all__ = [
     "packed_attention",
     "ragged",
     "ragged_attention",
+    "ring_attention",
 ]

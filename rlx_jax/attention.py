@@ -157,16 +157,8 @@ def describe_packed(
 ) -> Call:
     arguments.check_names(options)
     layout, num_heads = options.get("layout"), options.get("num_heads")
-    storage = packed_storage(_with_whole_heads(jnp.asarray(qkv)), layout, num_heads, num_kv_heads)
+    storage = packed_storage(jnp.asarray(qkv), layout, num_heads, num_kv_heads)
     return _describe(storage, bias, mask, options)
-
-
-def _with_whole_heads(qkv: jax.Array) -> jax.Array:
-    """Gathers explicitly sharded heads, since no sharding describes `[3,H]` read as `[3*H]`."""
-    sharding = jax.typeof(qkv).sharding
-    if qkv.ndim < 4 or sharding.spec[-2] is None:
-        return qkv
-    return jax.sharding.reshard(qkv, sharding.update(spec=jax.P(*sharding.spec[:-2])))
 
 
 def _describe(

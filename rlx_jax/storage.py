@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -64,7 +65,9 @@ def packed_storage(
     heads, kv_heads, dim = int(heads), int(kv_heads), int(dim)  # They may be NumPy integers.
     geometry = Geometry(batch, length, length, heads, kv_heads, dim, dim, qkv.dtype, packed=True)
     features = (heads * dim,) if flat else (heads, dim)
-    stored = qkv.reshape(geometry.query.stored_shape)
+    # No explicit sharding of the heads of `[3,H]` survives in `[3*H]`, so the thirds stay apart.
+    apart = qkv.ndim == len(leading) + 3 and jax.typeof(qkv).sharding.spec[-2] is not None
+    stored = qkv.reshape((batch, length, 3, heads, dim) if apart else geometry.query.stored_shape)
     return Storage(geometry, (stored,), (*leading, *features), (*leading, heads))
 
 

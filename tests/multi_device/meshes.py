@@ -84,7 +84,7 @@ def scanned(function):
     return both_passes(layers)
 
 
-@pytest.mark.parametrize("kind", [AUTO])
+@on_either_mesh
 def test_packed_heads_stay_sharded_through_a_scan(kind):
     specs = {"qkv": P("batch", None, None, "heads")}
     (_, (output, _)), moved = check(mesh_of(kind), arrays(qkv=(2, 5, 3, 4, 3)), specs, scanned)
