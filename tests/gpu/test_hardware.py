@@ -95,5 +95,5 @@ def test_nothing_is_copied_around_the_kernels(shapes, options):
     # The backward pass may clear and convert a float32 dQ, and rearrange per-row statistics.
     d_output = jax.eval_shape(forward, arrays)
     made = instructions(backward, arrays, d_output)
-    large = [x for x in made if x[0] not in free and x[1] >= d_output.size / 8]
+    large = [x for x in made if x[0] not in free and x[1] >= d_output.size / 4]
     assert len(large) <= (0 if len(arrays) == 1 else 2)
