@@ -124,7 +124,7 @@ def test_a_bias_gradient_for_each_instance_of_a_vmap():
     [
         {"causal": True, "softcap": 5.0, "documents": (100, 156)},
         pytest.param({"heads": 4, "kv_heads": 2, "window": 70, "v_dim": 128}, marks=slow),
-        pytest.param({"batch": 2, "lengths": (50, 256), "packed": True}, marks=slow),
+        pytest.param({"lengths": (150, 150), "packed": True}, marks=slow),
     ],
 )
 def test_agrees_with_splash(fields):

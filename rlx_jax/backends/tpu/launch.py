@@ -78,7 +78,9 @@ class Pass:
             self._key_rows(geometry.value),
             self.scores(operands.bias, problem.bias_rows),
             self.scores(
-                None if operands.mask is None else operands.mask.astype(jnp.int8), problem.mask_rows
+                None if operands.mask is None else operands.mask.astype(jnp.int8),
+                problem.mask_rows,
+                lambda step: step.mask_block,
             ),
             per_query(operands.query_segments),
             self._per_token(operands.key_segments, self.tiles.keys, lambda step: step.key_block),

@@ -91,6 +91,13 @@ class Step:
         """The block to fetch. An idle step repeats a neighbour's, which costs no copy."""
         return self._keys()[1]
 
+    @property
+    def mask_block(self) -> Array:
+        """Full blocks do not read the mask, so they point at the block that follows them."""
+        _, block, start, stop = self._keys()
+        blocks = Blocks(start, self._entry(1), self._entry(2), stop)
+        return jnp.where(blocks.is_full(block), minimum(blocks.full_stop, stop - 1), block)
+
     def visit(self, operands: Operands, compute: Callable[[Array, bool], None]) -> None:
         """Unless this step is idle, calls `compute(key_block, is_masked)`."""
         wanted, block, start, stop = self._keys()
