@@ -49,9 +49,15 @@ def installed_peers(platform: str) -> list[str]:
 
 def our_implementation(workload: Workload, inputs: Inputs, **options: Any) -> str:
     """Names the implementation that rlx_jax chooses. `inputs` may be abstract."""
-    options |= {**inputs.operands, **_our_options(workload, inputs.indices)}
-    first = options.pop("qkv" if workload.packed else "query")
-    return rlx_jax.explain(first, **options).implementation
+    names = []
+
+    def explain(inputs: Inputs) -> None:
+        arguments = {**options, **inputs.operands, **_our_options(workload, inputs.indices)}
+        first = arguments.pop("qkv" if workload.packed else "query")
+        names.append(rlx_jax.explain(first, **arguments).implementation)
+
+    jax.eval_shape(explain, inputs)  # A dense mask is computed from the indices.
+    return names[0]
 
 
 def _ours(workload: Workload, operands: Operands, indices: Indices, **options: Any) -> jax.Array:

@@ -91,8 +91,9 @@ def test_key_bounds(fields, start, end):
         ({"kv_heads": 2, "causal": True, "documents": (5, 7), "dtype": "bfloat16"}, "ok"),
         ({"window": 3, "softcap": 0.5, "v_dim": 4}, "refused"),
         ({"decode": True, "q_len": 2, "kv_len": 12, "lengths": (3, 12)}, "ok"),
+        ({"causal": True, "dense_mask": True}, "ok"),
     ],
-    ids=["packed", "documents", "softcap", "decode"],
+    ids=["packed", "documents", "softcap", "decode", "dense_mask"],
 )
 def test_contenders_agree_with_the_reference(fields, peer_status):
     workload = Workload(**SIZES | fields)
