@@ -17,7 +17,7 @@ from tests.support.backends import (
     case,
     each_case,
 )
-from tests.support.calls import booleans, normal, random_call, segments, slopes, traced
+from tests.support.calls import booleans, normal, patches, random_call, segments, slopes, traced
 
 CAUSAL = {"is_causal": True}
 RESIDUAL = {"return_residual": True}
@@ -111,8 +111,28 @@ OPTIONS = {
     "documents": case(*TILED, queries=700, segment_ids=segments(4), **CAUSAL),
     "scattered_segments": case(keys=330, segment_ids=segments(3, scattered=True, pair=True)),
     "mask": case(keys=333, mask=booleans("BHQK")),
+    "mask_with_holes": case(
+        *TILED, INTERPRETER, queries=384, keys=640, batch=1, kv_heads=1, mask=patches("QK")
+    ),
+    "mask_with_holes_for_each_head": case(
+        HOPPER, queries=1100, heads=4, kv_heads=2, dim=128, mask=patches("BHQK", 256), **CAUSAL
+    ),
+    "mask_with_holes_and_options": case(
+        HOPPER,
+        queries=1000,
+        kv_heads=1,
+        mask=patches("B1QK", 256),
+        bias=normal("BHQK", "bfloat16"),
+        key_value_seq_lengths=[1000, 700],
+        dropout_rate=0.1,
+        reproducible_grad=True,
+    ),
+    "key_mask_with_holes": case(HOPPER, queries=900, dtype="float32", mask=patches("B11K")),
     "bias": case(keys=333, bias=normal("BHQK", "bfloat16"), **RESIDUAL),
     "bias_for_each_key": case(*TILED, **LONG, bias=normal("B11K"), **CAUSAL),
+    "bias_for_each_key_head_136": case(
+        HOPPER, INTERPRETER, queries=70, batch=1, heads=1, dim=136, bias=normal("K")
+    ),
     "bias_for_each_query": case(bias=normal("Q1"), **RESIDUAL),
     "bias_for_each_query_with_sinks": case(
         *TILED, bias=normal("BHQ1"), sinks=normal("H"), **RESIDUAL

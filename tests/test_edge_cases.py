@@ -155,6 +155,26 @@ def test_a_bias_row_of_the_lowest_float_averages_the_values(backend):
     backend.check(random_call(bias=bias.astype(np.float32), return_residual=True))
 
 
+@on(*TILED, INTERPRETER)
+@pytest.mark.parametrize("keys", [128, 256])
+def test_parts_of_a_query_gradient_that_cancel(backend, keys):
+    """Keys with a common offset give each half of a row a large gradient, of opposite sign."""
+    call = random_call(64, keys, batch=1, heads=1, dim=128, value_dim=120)
+    call.key += 8
+    call.value[:, : keys // 2] += 3
+    call.value[:, keys // 2 :] -= 3
+    backend.check(call)
+
+
+@on(*TILED, INTERPRETER)
+def test_no_bit_of_a_row_depends_on_another_query(backend):
+    call = random_call(64, 384, batch=1, heads=1)
+    before = backend.run(call)["output"]
+    call.query[:, 1::2] *= 50
+    call.query[:, 3::16] *= 1000
+    np.testing.assert_array_equal(backend.run(call)["output"][:, :, ::2], before[:, :, ::2])
+
+
 @on(*USUAL)
 def test_a_sink_far_from_the_scores(backend):
     sinks = np.array([-np.inf, -1e4, 0, 1e4], np.float32)

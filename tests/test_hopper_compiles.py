@@ -31,10 +31,11 @@ def both_passes(inputs, d_output, **options):
             arrays(*[(4, 8, 4096, 256)] * 3, dtype=jnp.float16),
             {"is_causal": True, "layout": "BHSD"},
         ),
+        (arrays(*[(4, 2048, 8, 96)] * 3), {}),
         (arrays((128, 197, 3, 12, 64)), {}),
         (arrays((256, 191, 3, 8, 25), dtype=jnp.float32), {}),
     ],
-    ids=["head_64", "llama", "head_256", "vit", "eeg_dino"],
+    ids=["head_64", "llama", "head_256", "head_96", "vit", "eeg_dino"],
 )
 def test_kernels_stay_in_registers_and_memory(inputs, options):
     d_output = jax.eval_shape(lambda inputs: attention(inputs, **options), inputs)

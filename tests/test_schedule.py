@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from rlx_jax.attention import describe_separate
+from rlx_jax.backends.hopper import tables
 from rlx_jax.core.mask import Band
 from rlx_jax.core.schedule import Blocks, band_blocks, mask_blocks, segment_blocks
 
@@ -109,13 +111,36 @@ def test_segment_schedule(ascending):
     assert (schedules.full_start < schedules.full_stop).any()
 
 
+def test_padding_with_the_id_0_hides_no_skipped_block():
+    ids = np.repeat(np.int32([[1, 2, 3, 4, 0]]), [9, 7, 10, 7, 3], axis=1)
+    schedules = segment_blocks(ids, ids, 4, 6)
+    assert_all_cover(schedules, ids[:, :, None] == ids[:, None], 4, 6, tight=True)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("stored", [(SIZE, 19), (1, 19), (SIZE, 1)], ids=str)
-def test_mask_schedule(stored, transposed):
+def test_hopper_visits_only_the_blocks_that_a_mask_leaves(stored, transposed):
+    mask = np.random.default_rng(0).random(stored) < 0.9
+    mask[4:16, 0 if stored[1] == 1 else 4 : 12] = mask[:1, 4:12] = False
+    query, key = (np.zeros((1, length, 1, 8), np.float32) for length in (SIZE, 19))
+    call = describe_separate(query, key, key, None, mask, {})
+    built = tables.build(call.problem, call.operands, 3, 4, transposed).mask
+    visible = np.broadcast_to(mask, (SIZE, 19))
+    visible = visible.T if transposed else visible
+    for block, first in enumerate(range(0, len(visible), 3)):
+        some, every = map(np.array, summaries(visible[first : first + 3], 4))
+        entry = (0, 0, min(block, built.blocks.shape[2] - 1))
+        start, full_start, full_stop, stop = built.blocks[entry]
+        columns = np.arange(len(some)) if built.columns is None else built.columns[entry]
+        assert list(columns[start:stop]) == list(some.nonzero()[0])
+        assert every[columns[full_start:full_stop]].all()
+
+
+@pytest.mark.parametrize("stored", [(SIZE, 19), (1, 19), (SIZE, 1)], ids=str)
+def test_mask_schedule(stored):
     holes = np.random.default_rng(0).random((100, SIZE, SIZE)) < 0.01
     mask = (np.stack(list(map(dense, random_bands(100)))) & ~holes)[:, : stored[0], : stored[1]]
     visible = np.broadcast_to(mask, (100, SIZE, 19))
-    visible = visible.mT if transposed else visible
-    schedules = jax.jit(lambda x: mask_blocks(x, visible.shape[2], 3, 4, transposed))(mask[:, None])
+    schedules = jax.jit(lambda x: mask_blocks(x, visible.shape[2], 3, 4))(mask[:, None])
     assert_all_cover([x[:, 0] for x in schedules], visible, 3, 4, tight=True)
     assert (schedules.full_start < schedules.full_stop).any()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -91,17 +94,31 @@ def segment_blocks(
     block_rows: int,
     block_columns: int,
 ) -> Blocks:
-    """Schedules `[batch, row_blocks]` from each block's range of segment ids."""
+    """Schedules `[batch, row_blocks]` from the ids at each block's ends, and the range between.
 
-    def compare(rows: _Range, columns: _Range) -> tuple[Array, Array]:
-        some = (rows.lowest <= columns.highest) & (columns.lowest <= rows.highest)
-        return some, (rows.lowest == columns.highest) & (columns.lowest == rows.highest)
+    One range would not do: a block that ends in padding with the id 0 would overlap all others.
+    """
 
-    def extremes(ids: Array, block: int) -> _Range:
+    def compare(rows: list[_Range], columns: list[_Range]) -> tuple[Array, Array]:
+        overlaps = (
+            (row.lowest <= column.highest) & (column.lowest <= row.highest)
+            for row, column in itertools.product(rows, columns)
+        )
+        same = (end == rows[0].lowest for end in jax.tree.leaves((rows, columns)))
+        return reduce(operator.or_, overlaps), reduce(operator.and_, same)
+
+    def ranges(ids: Array, block: int) -> list[_Range]:
         ids = _blocked(ids, 1, block)
-        return _Range(ids.min(-1), ids.max(-1))
+        first, last = ids[..., :1], ids[..., -1:]
+        between = (ids != first) & (ids != last)
+        # Where no id lies between, the first stands in.
+        lowest = ids.min(-1, where=between, initial=jnp.iinfo(ids.dtype).max)
+        highest = ids.max(-1, where=between, initial=jnp.iinfo(ids.dtype).min)
+        first, last, some = first[..., 0], last[..., 0], lowest <= highest
+        inner = _Range(jnp.where(some, lowest, first), jnp.where(some, highest, first))
+        return [_Range(first, first), _Range(last, last), inner]
 
-    return _compared(compare, extremes(row_ids, block_rows), extremes(column_ids, block_columns))
+    return _compared(compare, ranges(row_ids, block_rows), ranges(column_ids, block_columns))
 
 
 def bounds_blocks(
@@ -129,25 +146,21 @@ def bounds_blocks(
     return _compared(compare, of_queries, first_keys)
 
 
+def mask_summary(
+    mask: Bool[Array, "batch heads rows columns"], block_rows: int, block_columns: int
+) -> tuple[Array, Array]:
+    """Whether some, and whether every, element of each block is true. Sizes of 1 stay 1."""
+    blocks = _blocked(_blocked(mask, 3, block_columns), 2, block_rows)
+    return blocks.any((3, 5)), blocks.all((3, 5))
+
+
 def mask_blocks(
-    mask: Bool[Array, "batch heads rows columns"],
-    columns: int,
-    block_rows: int,
-    block_columns: int,
-    transposed: bool = False,
+    mask: Bool[Array, "batch heads rows columns"], columns: int, block_rows: int, block_columns: int
 ) -> Blocks:
-    """Schedules `[batch, heads, row_blocks]` from a dense mask, with size 1 where it broadcasts.
-
-    With `transposed`, the mask's last axis holds the rows.
-    """
-    inner, outer = (block_rows, block_columns) if transposed else (block_columns, block_rows)
-    blocks = _blocked(_blocked(mask, 3, inner), 2, outer)
-
-    def arrange(summary: Array) -> Array:
-        summary = summary.swapaxes(2, 3) if transposed else summary
-        return jnp.broadcast_to(summary, (*summary.shape[:3], divide_up(columns, block_columns)))
-
-    return summarised_blocks(arrange(blocks.any((3, 5))), arrange(blocks.all((3, 5))))
+    """Schedules `[batch, heads, row_blocks]` from a dense mask, with size 1 where it broadcasts."""
+    some, every = mask_summary(mask, block_rows, block_columns)
+    shape = (*some.shape[:3], divide_up(columns, block_columns))
+    return summarised_blocks(jnp.broadcast_to(some, shape), jnp.broadcast_to(every, shape))
 
 
 def _compared(

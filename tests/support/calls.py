@@ -227,6 +227,17 @@ def booleans(axes, share=0.7):
     return lambda rng, sizes: np.asarray(rng.random(_shape(axes, sizes)) < share)
 
 
+def patches(axes, side=128):
+    """A mask of squares that are empty, full or scattered, one square in three each."""
+
+    def generate(rng, sizes):
+        *leading, rows, columns = shape = _shape(axes, sizes)
+        shares = rng.choice([0, 0.7, 1], (*leading, -(-rows // side), -(-columns // side)))
+        return rng.random(shape) < shares.repeat(side, -2).repeat(side, -1)[..., :rows, :columns]
+
+    return generate
+
+
 def slopes(dtype="float32"):
     return lambda rng, sizes: (2 ** -rng.uniform(3, 8, sizes["H"])).astype(dtype)
 

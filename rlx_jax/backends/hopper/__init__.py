@@ -39,6 +39,7 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
     backward_tiles = rules.backward_tiles(problem, operands, device)
     copies = {
         "the mask, as int8": operands.mask is not None,
+        "backward: the bias's gradient, if asked for, in float32": operands.bias is not None,
         "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,
     }
     tiles = filter(None, (rules.forward_tiles(problem, operands, device), backward_tiles))

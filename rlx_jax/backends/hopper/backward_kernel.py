@@ -88,7 +88,7 @@ def _produce(kernel: Kernel, source: Source, _: Array) -> None:
 def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array) -> Blocks:
     problem, keys = kernel.problem, kernel.tiles.keys
     band = row_band(problem, kernel.operands, batch, transposed=True)
-    blocks = kernel.tables.schedule(problem, band, batch, head, key_block, keys, QUERIES)
+    blocks = kernel.tables.schedule(problem, band, (batch, head, key_block), keys, QUERIES)
     # Keys past the length would reach dQ, unless every step masks them.
     whole = (key_block + 1) * keys <= band.rows
     return blocks._replace(full_stop=jnp.where(whole, blocks.full_stop, blocks.full_start))

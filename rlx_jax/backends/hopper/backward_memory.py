@@ -20,7 +20,7 @@ from rlx_jax.backends.hopper.rings import Ring
 from rlx_jax.backends.hopper.row_terms import PART_ROWS
 from rlx_jax.backends.hopper.tables import Tables
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
-from rlx_jax.core.integers import Integer, split
+from rlx_jax.core.integers import Integer, divide, split
 from rlx_jax.problem import Operands, Problem, Result
 
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
@@ -154,9 +154,16 @@ class Kernel(NamedTuple):
     def steps(self, tile: Tile) -> Array:
         return (tile.blocks.stop - tile.blocks.start) * self.problem.geometry.group
 
+    def visit(self, tile: Tile, step: Integer) -> Array:
+        """Where a step stands in `tile.blocks`, which run downwards."""
+        group = self.problem.geometry.group
+        return divide(tile.blocks.stop * group - 1 - step, group)
+
     def number(self, tile: Tile, step: Integer) -> Array:
-        """Which of the `head_blocks` a step visits. A tile visits a run of them, downwards."""
-        return tile.blocks.stop * self.problem.geometry.group - 1 - step
+        """Which of the `head_blocks` a step visits."""
+        group, visit = self.problem.geometry.group, self.visit(tile, step)
+        skipped = self.tables.column_block(self.problem, tile.rows, visit) - visit
+        return (tile.blocks.stop + skipped) * group - 1 - step
 
     def place(self, tile: Tile, number: Array) -> Place:
         block, member = split(number, self.problem.geometry.group)

@@ -71,13 +71,12 @@ def backward(
 
 
 def _query_sums(problem: Problem, tiles: BackwardTiles) -> Ref:
-    """Zeros: the gradient itself, or `[B, H, query blocks, shares of the features]` sums."""
+    """Zeros: the gradient itself, or `[B, H, query blocks]` sums."""
     geometry = problem.geometry
     if tiles.sums == Sums.IN_PLACE:
         return jax.new_ref(jnp.zeros(geometry.query.stored_shape, geometry.dtype))
     blocks = pl.cdiv(geometry.query_length, QUERIES)
-    leading = (geometry.batch, geometry.num_heads, blocks, tiles.query_shares)
-    return sums.zeros(leading, tiles.query_share(geometry.head_dim))
+    return sums.zeros((geometry.batch, geometry.num_heads, blocks), geometry.head_dim)
 
 
 def _query_gradient(
@@ -85,7 +84,7 @@ def _query_gradient(
 ) -> tuple[Array, Array | None]:
     """The gradients of the query and of a traced scale."""
     geometry = problem.geometry
-    blocks = sums.read(summed).swapaxes(3, 4)
+    blocks = sums.read(summed)
     unscaled = blocks.reshape(*blocks.shape[:2], blocks.shape[2] * QUERIES, -1)
     unscaled = unscaled[:, :, : geometry.query_length, : geometry.head_dim].swapaxes(1, 2)
     unscaled *= dropout.gain(problem.dropout_rate)

@@ -41,7 +41,7 @@ class Step:
     kernel: Kernel
     tile: Tile
     consumer: Array
-    number: Array
+    step: Array
     stage: Array
 
     def weights(self, keys: Matrix, values: Matrix) -> tuple[Planes, ScoreGradient]:
@@ -58,7 +58,7 @@ class Step:
 
         capped = scores.scaled(products.wait(later=0 if lean else 1))
         logits = scores.biased(capped, block, self._bias())
-        full = self.tile.blocks.is_full(self.kernel.place(self.tile, self.number).block)
+        full = self.tile.blocks.is_full(self.kernel.visit(self.tile, self.step))
         logits = scores.masked(
             logits, block, full & ~has_offset, partial(self._without_offset, has_offset)
         )
@@ -90,17 +90,21 @@ class Step:
         return narrow, score_gradient
 
     @property
+    def _number(self) -> Array:
+        return self.kernel.number(self.tile, self.step)
+
+    @property
     def _scores(self) -> Scores:
         kernel, tile, tiles = self.kernel, self.tile, self.kernel.tiles
         first_key = tile.row_block * tiles.keys
         first_key += 0 if tiles.shares_keys else self.consumer * WARPGROUP_ROWS
         band = row_band(kernel.problem, kernel.operands, tile.batch, transposed=True)
-        place = (tile.batch, kernel.place(tile, self.number).head, first_key)
+        place = (tile.batch, kernel.place(tile, self._number).head, first_key)
         return Scores(kernel.problem, kernel.operands, *place, tiles.score_columns, band, True)
 
     @property
     def _column_block(self) -> Array:
-        block = self.kernel.place(self.tile, self.number).block
+        block = self.kernel.place(self.tile, self._number).block
         return block * CONSUMERS + self.consumer if self.kernel.tiles.shares_keys else block
 
     @property
@@ -111,7 +115,7 @@ class Step:
 
     @property
     def _term_slot(self) -> Array:
-        return self.number if self.kernel.tiles.resident else self.stage
+        return self._number if self.kernel.tiles.resident else self.stage
 
     @property
     def _term_rows(self) -> Ref:

@@ -70,7 +70,7 @@ class Walk:
     def _step(self, step: Array, totals: Totals) -> Totals:
         kernel, tiles, ring = self.kernel, self.kernel.tiles, self.kernel.shared.query_ring
         stage = ring.wait(self.loads_before + step)
-        block = Step(kernel, self.tile, self.consumer, kernel.number(self.tile, step), stage)
+        block = Step(kernel, self.tile, self.consumer, step, stage)
         weights, score_gradient = block.weights(*kernel.held(self.tiles_before))
         key, value = map(Gradient, totals, map(self._owned, kernel.streamed(stage)))
         if tiles.shares_keys:

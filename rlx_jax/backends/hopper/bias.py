@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import swizzled
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import STRIP, WARPGROUP_ROWS, Ref, fold
 from rlx_jax.backends.hopper.scores import Scores
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
 from rlx_jax.core.integers import Integer, divide
@@ -70,9 +70,9 @@ def staging_type(consumers: int, queries: int) -> Any:
 
 
 def zero_gradient(bias: Array) -> Ref:
-    """Float32 sums. A bias for all queries has a row for each query of a block."""
+    """Float32 sums. A bias for all queries has a row for each column of a strip."""
     rows, heads, queries, keys = bias.shape
-    shape = (rows, heads, WARPGROUP_ROWS if queries == 1 else queries, pl.cdiv(keys, 4) * 4)
+    shape = (rows, heads, STRIP if queries == 1 else queries, pl.cdiv(keys, 4) * 4)
     return jax.new_ref(jnp.zeros(shape, jnp.float32))
 
 
@@ -81,9 +81,10 @@ def add_gradient(summed: Ref, scores: Scores, block: Array, d_logits: Array, sta
     problem, refs = scores.problem, scores.refs
     assert refs.bias is not None
     target, (pieces, staged, _) = _head(problem, summed, scores.batch, scores.head), staging.shape
-    staged = math.gcd(staged, scores.width)
+    d_logits = d_logits if refs.bias.shape[2] > 1 else fold(jnp.add, d_logits)
+    staged = math.gcd(staged, d_logits.shape[1])
     staging = staging.at[:, :staged]
-    for index, first in enumerate(range(0, scores.width, staged)):
+    for index, first in enumerate(range(0, d_logits.shape[1], staged)):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         swizzled.write_transposed(staging, d_logits[:, first : first + staged])
         plgpu.commit_smem()

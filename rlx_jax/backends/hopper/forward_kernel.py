@@ -6,6 +6,7 @@ and values through two rings, last block first.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -139,7 +140,8 @@ class _Kernel:
             band = row_band(self.problem, self.operands, tile.batch, transposed=False)
             place = (tile.batch, head, row_block * WARPGROUP_ROWS)
             scores = Scores(self.problem, self.operands, *place, self.tiles.keys, band)
-            walk = _Walk(self.shared, turns, scores, tile.blocks, count, steps_before)
+            block_at = partial(self._key_block, tile)
+            walk = _Walk(self.shared, turns, scores, tile.blocks, block_at, count, steps_before)
             if tables.may_be_empty(self.problem, self.operands):
                 output, seen = lax.cond(walk.steps > 0, walk.run, walk.skip)
             else:
@@ -166,7 +168,10 @@ class _Kernel:
     def _schedule(self, batch: Array, head: Array, row_block: Array) -> Blocks:
         band = row_band(self.problem, self.operands, batch, transposed=False)
         shape = (self.tiles.queries, self.tiles.keys)
-        return self.tables.schedule(self.problem, band, batch, head, row_block, *shape)
+        return self.tables.schedule(self.problem, band, (batch, head, row_block), *shape)
+
+    def _key_block(self, tile: Tile, step: Integer) -> Array:
+        return self.tables.column_block(self.problem, tile.rows, tile.blocks.stop - 1 - step)
 
     def _load_queries(self, tile: Tile, slot: Array) -> None:
         loads = []
@@ -178,7 +183,7 @@ class _Kernel:
         geometry = self.problem.geometry
         if self.mover.by_threads:
             # These loads wait for memory one after another, so the first steps are sent for now.
-            first = maximum(tile.blocks.stop - 2, 0) * self.tiles.keys
+            first = maximum(self._key_block(tile, 0) - 1, 0) * self.tiles.keys
             for part in (geometry.key, geometry.value):
                 source = self._head(part, tile, divide(head, geometry.group))
                 guarded.prefetch(source.whole, first, 2 * self.tiles.keys)
@@ -191,7 +196,7 @@ class _Kernel:
         length = visible_band(self.problem, self.operands, tile.batch).columns
 
         def load_keys(step: Array) -> None:
-            stage, block = shared.key_ring.acquire(loaded + step), tile.blocks.stop - 1 - step
+            stage, block = shared.key_ring.acquire(loaded + step), self._key_block(tile, step)
             load = Load(shared.keys.at[stage], self._head(geometry.key, tile, head), block)
             self.mover.load([load], shared.key_ring.produced.at[stage], length)
 
@@ -199,12 +204,12 @@ class _Kernel:
             assert shared.bias is not None and shared.bias_ring is not None
             stage = shared.bias_ring.acquire(loaded + step)
             intrinsics.fence_writes()  # Orders the copy after the consumers' reads.
-            place = (tile.batch, tile.head, tile.row_block, tile.blocks.stop - 1 - step)
+            place = (*tile.rows, self._key_block(tile, step))
             produced = shared.bias_ring.produced.at[stage]
             bias.load(self.problem, self.operands, shared.bias.at[stage], place, produced)
 
         def load_values(step: Array) -> None:
-            stage, block = shared.value_ring.acquire(loaded + step), tile.blocks.stop - 1 - step
+            stage, block = shared.value_ring.acquire(loaded + step), self._key_block(tile, step)
             load = Load(shared.values.at[stage], self._head(geometry.value, tile, head), block)
             self.mover.load([load], shared.value_ring.produced.at[stage], length, shared.landed)
 
@@ -230,6 +235,7 @@ class _Walk:
     turns: Turns
     scores: Scores
     blocks: Blocks
+    block_at: Callable[[Integer], Array]  # The block of keys of a step.
     tiles_before: Array
     steps_before: Array
 
@@ -279,10 +285,10 @@ class _Walk:
     def _softmax(
         self, step: Integer, products: Array, seen: RowStatistics
     ) -> tuple[RowStatistics, Array, online.Shrink]:
-        block, count = self.blocks.stop - 1 - step, self.steps_before + step
+        block, count = self.block_at(step), self.steps_before + step
         self.shared.key_ring.release(count)
         logits = self.scores.biased(self.scores.scaled(products), block, self._bias(count))
-        logits = self.scores.masked(logits, block, self.blocks.is_full(block))
+        logits = self.scores.masked(logits, block, self.blocks.is_full(self.blocks.stop - 1 - step))
         # Compilers move this arithmetic past the next matmul wait, unless a branch stands between.
         seen, weights, shrink = online.absorb(seen, logits, first=isinstance(step, int))
         seen, weights = lax.optimization_barrier((seen, weights))
@@ -302,7 +308,7 @@ class _Walk:
         return buffers.from_planes(values)
 
     def _narrow(self, step: Integer, weights: Array) -> Planes:
-        kept = self.scores.kept(self.blocks.stop - 1 - step)
+        kept = self.scores.kept(self.block_at(step))
         return buffers.to_planes(dropout.drop(weights, kept), self.scores.problem.geometry.dtype)
 
     def _start_output(self, step: Array, weights: Planes, output: Array) -> Pending:

@@ -50,12 +50,23 @@ def absorb(seen: RowStatistics, logits: Logits, first: bool) -> tuple[RowStatist
     (values, unit), factor = logits, logits.unit * LOG2_E
     own_maxima = fold(jnp.maximum, values)
 
+    def limit() -> Array:
+        limit = seen.maximum + _LARGEST_EXPONENT / factor
+        return jnp.where(is_large(seen.maximum, unit), jnp.full_like(limit, -jnp.inf), limit)
+
     def raise_maximum() -> tuple[RowStatistics, Array, Array, Array]:
-        maximum, shrink = softmax.raise_maximum(seen.maximum, own_maxima.max(1), unit)
+        # A warp comes here as one, but each row decides alone, so that none rounds by another's.
+        of_block = own_maxima.max(1)
+        of_block = of_block if first else jnp.where(of_block >= limit(), of_block, seen.maximum)
+        maximum, shrink = softmax.raise_maximum(seen.maximum, of_block, unit)
+        large = is_large(maximum, unit)
+
+        def lower() -> tuple[Array, Array]:
+            offset = jnp.where(large, maximum, jnp.zeros_like(maximum))
+            return values - spread(offset, values.shape), maximum - offset
+
         lowered, base = lax.cond(
-            intrinsics.any_in_warp(is_large(maximum, unit), ROWS),
-            lambda: (values - spread(maximum, values.shape), maximum - maximum),
-            lambda: (values, maximum),
+            intrinsics.any_in_warp(large, ROWS), lower, lambda: (values, maximum)
         )
         return (
             RowStatistics(maximum, seen.total * spread(shrink, seen.total.shape)),
@@ -70,9 +81,7 @@ def absorb(seen: RowStatistics, logits: Logits, first: bool) -> tuple[RowStatist
     if first:
         raises, (seen, values, base, shrink) = jnp.bool(True), raise_maximum()
     else:
-        limit = seen.maximum + _LARGEST_EXPONENT / factor
-        limit = jnp.where(is_large(seen.maximum, unit), jnp.full_like(limit, -jnp.inf), limit)
-        raises = intrinsics.any_in_warp(own_maxima >= spread(limit, own_maxima.shape), TILE)
+        raises = intrinsics.any_in_warp(own_maxima >= spread(limit(), own_maxima.shape), TILE)
         seen, values, base, shrink = lax.cond(raises, raise_maximum, keep_maximum)
     weights = jnp.exp2(values * factor - spread(base * factor, values.shape))
     return seen._replace(total=seen.total + fold(jnp.add, weights)), weights, Shrink(raises, shrink)

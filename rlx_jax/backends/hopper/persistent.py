@@ -35,7 +35,11 @@ class Tile(NamedTuple):
     batch: Array
     head: Array
     row_block: Array
-    blocks: Blocks
+    blocks: Blocks  # Under a dense mask they count only the blocks that it leaves; see `tables`.
+
+    @property
+    def rows(self) -> tuple[Array, Array, Array]:
+        return self.batch, self.head, self.row_block
 
 
 _TILE_WORDS = 7

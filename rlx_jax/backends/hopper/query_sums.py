@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
@@ -47,30 +47,31 @@ class Unordered:
         kernel, tile = self.kernel, self.tile
         assert kernel.passed.query_sums is not None
         place = kernel.place(tile, kernel.number(tile, step))
-        target = kernel.passed.query_sums.at[tile.batch, *place, self.share]
-        sums.add(target, d_query, kernel.staging(self.warpgroup).query_sums)
+        target = kernel.passed.query_sums.at[tile.batch, *place]
+        staging, width = kernel.staging(self.warpgroup).query_sums, d_query.shape[1]
+        if (columns := sums.columns(target)) == kernel.tiles.query_shares * width:
+            return sums.add(target, self.share * width, d_query, staging)
+        for share, first in enumerate(range(0, columns, width)):  # The last share is padded.
+            add = partial(sums.add, target, first, d_query[:, : columns - first], staging)
+            pl.when(self.share == share)(add)
 
     def close(self) -> None:
         """Runs after the tile."""
 
-    def _store(self, target: Ref, number: Array, d_query: Array, **how: Any) -> None:
+    def _store(self, target: Ref, number: Array, d_query: Array) -> None:
         kernel, problem, batch = self.kernel, self.kernel.problem, self.tile.batch
         head, block = kernel.place(self.tile, number)
         scale = scale_of(problem, kernel.operands, batch) * dropout.gain(problem.dropout_rate)
         staging, feature = kernel.staging(self.warpgroup).gradient, self.share * d_query.shape[1]
         rows = Head(target, problem.geometry.query, batch, head)
-        kernel.mover.store(d_query * scale, staging, rows, block, feature, **how)
+        kernel.mover.store(d_query * scale, staging, rows, block, feature)
 
 
 class InPlace(Unordered):
-    """Atomic additions to the 16-bit gradient itself, for queries whose keys lie in two tiles.
-
-    That costs one more rounding, and two terms add up alike in either order.
-    """
+    """Stores to the zeroed gradient itself, where all keys lie in one tile."""
 
     def add(self, step: Array, d_query: Array) -> None:
-        number = self.kernel.number(self.tile, step)
-        self._store(self.kernel.passed.query_sums, number, d_query, reduction="add")
+        self._store(self.kernel.passed.query_sums, self.kernel.number(self.tile, step), d_query)
 
 
 class InOrder(Unordered):

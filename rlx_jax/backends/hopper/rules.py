@@ -160,11 +160,10 @@ def _may_be_resident(problem: Problem, device: Device) -> bool:
 
 
 def _adds_in_place(problem: Problem, keys: int) -> bool:
-    """Whether the keys that any query sees lie in two tiles, and TMA can add to its gradient."""
-    geometry, (left, right) = problem.geometry, problem.window
-    narrow = left is not None and right is not None and left + right <= keys
+    """Whether dQ is one tile's work, and TMA can write it. Rounded parts of a sum may cancel."""
+    geometry = problem.geometry
     possible = not (geometry.packed or _by_threads(problem) or "scale" in problem.gradients)
-    return possible and (narrow or geometry.key_length <= 2 * keys)
+    return possible and geometry.key_length <= keys
 
 
 def _planes(problem: Problem) -> int:

@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref, strips
+from rlx_jax.core.integers import Integer, divide
 
 _TMA_ROW = 256
+_STRIP_ROWS = WARPGROUP_ROWS * STRIP // _TMA_ROW
 
 
 def block_type(leading: tuple[int, ...], columns: int) -> Any:
@@ -21,8 +24,12 @@ def block_type(leading: tuple[int, ...], columns: int) -> Any:
 
 def zeros(leading: tuple[int, ...], columns: int) -> Ref:
     """Blocks in global memory, for `add`."""
-    shape = (*leading, columns * WARPGROUP_ROWS // _TMA_ROW, _TMA_ROW)
+    shape = (*leading, pl.cdiv(columns, STRIP) * _STRIP_ROWS, _TMA_ROW)
     return jax.new_ref(jnp.zeros(shape, jnp.float32))
+
+
+def columns(sums: Ref) -> int:
+    return sums.shape[-2] // _STRIP_ROWS * STRIP
 
 
 def read(sums: Ref) -> Array:
@@ -32,18 +39,18 @@ def read(sums: Ref) -> Array:
     return parts.swapaxes(-2, -3).reshape(*leading, WARPGROUP_ROWS, -1)
 
 
-def add(target: Ref, values: Array, staging: Ref) -> None:
+def add(target: Ref, column: Integer, values: Array, staging: Ref) -> None:
     """Adds atomically to a block in global memory, in several rounds if `staging` is narrower."""
     parts = strips(values)
-    rows = WARPGROUP_ROWS * STRIP // _TMA_ROW
     for first in range(0, len(parts), staging.shape[0]):
         this_round = parts[first : first + staging.shape[0]]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for index, strip in enumerate(this_round):
             staging[index] = strip
         plgpu.commit_smem()
-        source = staging.at[: len(this_round)].reshape(len(this_round) * rows, _TMA_ROW)
-        window = target.at[first * rows : (first + len(this_round)) * rows]
+        rows = len(this_round) * _STRIP_ROWS
+        source = staging.at[: len(this_round)].reshape(rows, _TMA_ROW)
+        window = target.at[pl.ds((divide(column, STRIP) + first) * _STRIP_ROWS, rows)]
         plgpu.copy_smem_to_gmem(source, window, reduction_op="add")
 
 

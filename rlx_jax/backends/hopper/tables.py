@@ -9,39 +9,66 @@ import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.backends.hopper.intrinsics import Ref
+from rlx_jax.core.integers import Integer, divide_up
 from rlx_jax.core.mask import Band, query_bounds, visible_band
-from rlx_jax.core.schedule import Blocks, band_blocks, bounds_blocks, mask_blocks, segment_blocks
+from rlx_jax.core.schedule import (
+    Blocks,
+    band_blocks,
+    bounds_blocks,
+    mask_summary,
+    segment_blocks,
+    summarised_blocks,
+)
 from rlx_jax.problem import Operands, Problem
+
+type Rows = tuple[Array, Array, Array]  # The batch row, the head and the block of rows.
+
+
+class MaskTables(NamedTuple):
+    """`[batch, heads, row_blocks, ...]`. The blocks that a mask leaves are numbered as *visits*."""
+
+    blocks: Ref  # The four integers of `Blocks`, as visits.
+    # None where the mask is the same for all columns, so that each block is a visit.
+    visits_before: Ref | None  # Each block of columns, and the end.
+    columns: Ref | None  # The block of each visit.
 
 
 class Tables(NamedTuple):
-    """The four integers of `Blocks` on the last axis, for each block of rows."""
+    """For each block of rows."""
 
-    segments: Ref | None  # With the positions of the queries, if they have their own.
-    mask: Ref | None
+    segments: Ref | None  # `Blocks` on the last axis; also from the queries' own positions.
+    mask: MaskTables | None
 
     def schedule(
-        self,
-        problem: Problem,
-        band: Band,
-        batch: Array,
-        head: Array,
-        row_block: Array,
-        block_rows: int,
-        block_columns: int,
+        self, problem: Problem, band: Band, rows: Rows, block_rows: int, block_columns: int
     ) -> Blocks:
-        """Inside a kernel: the blocks that the band, the segments and the mask all allow."""
+        """Inside a kernel: the visits that the band, the segments and the mask all allow."""
+        batch, _, row_block = rows
         blocks = band_blocks(band, row_block, block_rows, block_columns)
-        entries = []
         if self.segments is not None:
-            entries.append(self.segments.at[batch, row_block])
-        if self.mask is not None and problem.mask_rows is not None:
-            _, heads, row_blocks, _ = self.mask.shape
-            index = (head if heads > 1 else 0, row_block if row_blocks > 1 else 0)
-            entries.append(self.mask.at[problem.mask_rows(batch), *index])
-        for entry in entries:
-            blocks = blocks.intersect(Blocks(*(entry[field] for field in range(4))))
-        return blocks
+            blocks = blocks.intersect(_read_blocks(self.segments.at[batch, row_block]))
+        if self.mask is None:
+            return blocks
+        if self.mask.visits_before is not None:
+            before = _entry(problem, self.mask.visits_before, rows)
+            blocks = Blocks(*(before[block] for block in blocks))
+        return blocks.intersect(_read_blocks(_entry(problem, self.mask.blocks, rows)))
+
+    def column_block(self, problem: Problem, rows: Rows, visit: Array) -> Array:
+        if self.mask is None or self.mask.columns is None:
+            return visit
+        return _entry(problem, self.mask.columns, rows)[visit]
+
+
+def _entry(problem: Problem, table: Ref, rows: Rows) -> Ref:
+    assert problem.mask_rows is not None
+    (batch, head, row_block), (_, heads, row_blocks, _) = rows, table.shape
+    index = (head if heads > 1 else 0, row_block if row_blocks > 1 else 0)
+    return table.at[problem.mask_rows(batch), *index]
+
+
+def _read_blocks(entry: Ref) -> Blocks:
+    return Blocks(*(entry[field] for field in range(4)))
 
 
 def build(
@@ -52,27 +79,42 @@ def build(
     transposed: bool = False,
 ) -> Tables:
     """Rows are queries, or keys if `transposed`."""
+    geometry, order = problem.geometry, -1 if transposed else 1
     by_row, mask = [], None
     if operands.query_segments is not None and operands.key_segments is not None:
-        ids = (operands.query_segments, operands.key_segments)[:: -1 if transposed else 1]
+        ids = (operands.query_segments, operands.key_segments)[::order]
         by_row.append(segment_blocks(ids[0], ids[1], block_rows, block_columns))
     if operands.query_positions is not None:
-        bounds, keys = query_bounds(problem, operands), problem.geometry.key_length
+        bounds, keys = query_bounds(problem, operands), geometry.key_length
         by_row.append(bounds_blocks(bounds, keys, block_rows, block_columns, transposed))
     segments = jnp.stack(reduce(Blocks.intersect, by_row), -1) if by_row else None
     if operands.mask is not None:
-        columns = problem.geometry.query_length if transposed else problem.geometry.key_length
-        blocks = mask_blocks(operands.mask, columns, block_rows, block_columns, transposed)
-        if transposed and operands.mask.shape[1] > 1:
-            blocks = _over_group(blocks, problem.geometry.group)
-        mask = jnp.stack(blocks, -1)
+        some, every = mask_summary(operands.mask, *(block_rows, block_columns)[::order])
+        if transposed:
+            some, every = (
+                _by_keys(some, geometry.group).any(2),
+                _by_keys(every, geometry.group).all(2),
+            )
+        columns = geometry.query_length if transposed else geometry.key_length
+        mask = _mask_tables(some, every, divide_up(columns, block_columns))
     return Tables(segments, mask)
 
 
-def _over_group(blocks: Blocks, group: int) -> Blocks:
-    """One schedule that serves all the query heads of a key head."""
-    start, full_start, full_stop, stop = (x.reshape(len(x), -1, group, x.shape[2]) for x in blocks)
-    return Blocks.ordered(start.min(2), full_start.max(2), full_stop.min(2), stop.max(2))
+def _by_keys(summary: Array, group: int) -> Array:
+    """`[batch, key heads, group, key blocks, query blocks]`, with size 1 where it broadcasts."""
+    batch, heads, *blocks = summary.shape
+    return summary.reshape(batch, -1, min(group, heads), *blocks).swapaxes(3, 4)
+
+
+def _mask_tables(some: Array, every: Array, count: Integer) -> MaskTables:
+    if some.shape[-1] == 1:
+        return MaskTables(jnp.stack(summarised_blocks(some, every), -1) * count, None, None)
+    number = jnp.arange(count + 1, dtype=jnp.int32)
+    before = (some[..., None, :] & (number[:-1] < number[:, None])).sum(-1, jnp.int32)
+    holds = some[..., None, :] & (before[..., None, :-1] == number[:-1, None])  # [visit, block]
+    columns = jnp.where(holds, number[:-1], 0).max(-1)
+    blocks = summarised_blocks(holds.any(-1), (holds & every[..., None, :]).any(-1))
+    return MaskTables(jnp.stack(blocks, -1), before, columns)
 
 
 def readable(operands: Operands) -> Operands:

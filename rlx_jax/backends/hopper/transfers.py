@@ -105,7 +105,6 @@ class ByCopyEngine:
         target: Head,
         row_block: Integer,
         feature: Integer = 0,
-        reduction: Any = None,
     ) -> None:
         """Writes 64 rows from `feature` on, in several rounds if `staging` is narrower."""
         _, staged, _, width = staging.shape
@@ -117,9 +116,7 @@ class ByCopyEngine:
             plgpu.commit_smem()
             for piece in pieces[first : first + staged]:
                 window = target.window(staging.shape, row_block, divide(feature, width) + piece)
-                plgpu.copy_smem_to_gmem(
-                    staging.at[0, piece - first], window, reduction_op=reduction
-                )
+                plgpu.copy_smem_to_gmem(staging.at[0, piece - first], window)
 
 
 class ByThreads:
