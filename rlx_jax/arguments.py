@@ -8,17 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rlx_jax import indices
 from rlx_jax.core import dropout
+from rlx_jax.indices import FARTHEST
 from rlx_jax.layout import Geometry, Layout
 from rlx_jax.options import Options
 from rlx_jax.problem import Operands, Problem, Window
 from rlx_jax.storage import Storage
-
-# Sums of a position, an offset and a window side must fit int32.
-_FARTHEST = 2**29
 
 
 def check_names(options: Mapping[str, Any], known: type = Options) -> None:
@@ -28,6 +28,34 @@ def check_names(options: Mapping[str, Any], known: type = Options) -> None:
         if name in Options.__annotations__:
             hint = "; it belongs to dot_product_attention and has no meaning here"
         raise TypeError(f"unexpected keyword argument {name!r}{hint}")
+
+
+def before_tracing(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Settles what tracing would lose: NumPy's 64 bits, a list's meaning and a window's values."""
+    settled = dict(options)
+    for name in options.keys() & {"query_seq_lengths", "key_value_seq_lengths", "query_offset"}:
+        value = _gathered(options[name])
+        if indices.is_host_integers(value):
+            settled[name] = indices.narrow_distances(value)
+        elif isinstance(value, int | np.integer) and not isinstance(value, bool):
+            settled[name] = _near(int(value))
+    if (ids := options.get("segment_ids")) is not None:
+        is_pair = isinstance(ids, tuple) or (
+            isinstance(ids, list) and len(ids) == 2 and all(getattr(x, "ndim", 0) for x in ids)
+        )
+        parts = indices.narrow_host_ids(tuple(map(_gathered, ids if is_pair else [ids])))
+        settled["segment_ids"] = parts if is_pair else parts[0]
+    if (size := options.get("local_window_size")) is not None and not indices.is_traced(size):
+        settled["local_window_size"] = jax.tree.map(
+            lambda side: side.tolist() if isinstance(side, np.ndarray | Array) else side, size
+        )
+    return settled
+
+
+def _gathered(value: Any) -> Any:
+    """Nested lists of host values as one NumPy array, and anything else as it is."""
+    on_host = (isinstance(x, int | np.integer | np.ndarray) for x in jax.tree.leaves(value))
+    return np.asarray(value) if isinstance(value, list | tuple) and all(on_host) else value
 
 
 def describe(
@@ -54,7 +82,8 @@ def describe(
     )
 
     def per_batch_row(name: str, value: Any) -> Array | None:
-        return _integers(name, value, (geometry.batch,), "[B]")
+        array = _integers(name, value, (geometry.batch,), "[B]")
+        return None if array is None else indices.narrow_distances(array)
 
     def per_head(name: str) -> Array | None:
         return _reals(name, options.get(name), (geometry.num_heads,), "[H]", problem)
@@ -69,7 +98,7 @@ def describe(
         scale=_reals("scale", scale if problem.scale is None else None, (), "a scalar", problem),
         query_lengths=per_batch_row("query_seq_lengths", options.get("query_seq_lengths")),
         key_lengths=per_batch_row("key_value_seq_lengths", options.get("key_value_seq_lengths")),
-        query_offset=None if offsets is None else offsets.clip(-_FARTHEST, _FARTHEST),
+        query_offset=None if offsets is None else offsets.clip(-FARTHEST, FARTHEST),
         query_segments=query_segments,
         key_segments=key_segments,
         sinks=per_head("sinks"),
@@ -97,8 +126,11 @@ def _score_shaped(name: str, value: ArrayLike | None, geometry: Geometry) -> Arr
             f"{name} {array.shape} does not broadcast to [B,H,Sq,Sk] = {full}; "
             "axes align from the right, so key padding is [B,1,1,Sk]"
         )
-    integer = jnp.issubdtype(array.dtype, jnp.integer)
-    return (array.astype(jnp.float32) if integer else array).reshape(shape)
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        array = array.astype(jnp.float32)
+    elif jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 2:
+        array = array.astype(jnp.bfloat16)  # Exact for every narrower float; kernels read none.
+    return array.reshape(shape)
 
 
 def _rows(array: Array | None, geometry: Geometry) -> Layout | None:
@@ -106,7 +138,7 @@ def _rows(array: Array | None, geometry: Geometry) -> Layout | None:
 
 
 def _integers(name: str, value: Any, shape: tuple[int, ...], axes: str) -> Array | None:
-    """An int32 array whose batch axis may be left out."""
+    """An integer array whose batch axis may be left out."""
     if value is None:
         return None
     array = jnp.asarray(value)
@@ -114,7 +146,7 @@ def _integers(name: str, value: Any, shape: tuple[int, ...], axes: str) -> Array
         raise ValueError(f"{name} must be integers, got {array.dtype}{list(array.shape)}; cast it")
     if array.shape not in (shape, shape[1:], (1, *shape[1:])):
         raise ValueError(f"{name} must have shape {axes} = {shape}, got {array.shape}")
-    return jnp.broadcast_to(array.astype(jnp.int32), shape)
+    return jnp.broadcast_to(array, shape)
 
 
 def _reals(
@@ -144,10 +176,9 @@ def _segments(ids: Any, geometry: Geometry) -> tuple[Array | None, Array | None]
         raise ValueError("segment_ids must have ids for both the queries and the keys, got a None")
     axes = "[B,S], or be a (query_ids, key_ids) pair; here [B,{}]"
     batch = geometry.batch
-    return (
-        _integers("segment_ids", query_ids, (batch, geometry.query_length), axes.format("Sq")),
-        _integers("segment_ids", key_ids, (batch, geometry.key_length), axes.format("Sk")),
-    )
+    queries = _integers("segment_ids", query_ids, (batch, geometry.query_length), axes.format("Sq"))
+    keys = _integers("segment_ids", key_ids, (batch, geometry.key_length), axes.format("Sk"))
+    return (None, None) if queries is None or keys is None else indices.narrow_ids(queries, keys)
 
 
 def _window(options: Options) -> Window:
@@ -163,7 +194,7 @@ def _window(options: Options) -> Window:
 
 
 def _near(distance: int) -> int:
-    return max(-_FARTHEST, min(distance, _FARTHEST))
+    return max(-FARTHEST, min(distance, FARTHEST))
 
 
 def _flag(options: Options, name: str) -> bool:

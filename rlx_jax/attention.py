@@ -30,9 +30,10 @@ def dot_product_attention(
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, with memory linear in the length.
 
-    Takes every call that `jax.nn.dot_product_attention` takes. Unlike there, a query that sees
-    no key gives zeros, the residual is float32 and differentiable, and data past the lengths
-    is never used.
+    Takes the calls that `jax.nn.dot_product_attention` takes, but refuses a `scale` that is not
+    a scalar (as for each head), a boolean `bias` and a traced window. Unlike there, a query that
+    sees no key gives zeros, the residual is float32 and differentiable, and data past the
+    lengths is never used.
 
     Args:
         query: `[B,Sq,H,D]` or `[Sq,H,D]`; see `layout` and `num_heads` for other storage.
@@ -52,7 +53,8 @@ def dot_product_attention(
         num_heads: Reads rank 3 as `[B,S,H*D]` and rank 2 as `[S,H*D]`, and infers the layout
             of rank 4.
         query_offset: Query `i` stands at position `p = i + query_offset`. An int or `[B]`.
-        segment_ids: `[B,S]` or a `(query_ids, key_ids)` pair. A query sees keys of equal id.
+        segment_ids: `[B,S]` or a `(query_ids, key_ids)` pair, as a tuple or a list of two
+            arrays. A query sees keys of equal id.
         softcap: Replaces each scaled score `s` by `softcap * tanh(s / softcap)`.
         sinks: `[H]` logits that join the softmax denominator.
         alibi_slopes: `[H]`; adds `-slope * abs(p - j)` to the scores.
@@ -98,7 +100,7 @@ def run_compiled(
     """`function(*arrays, *constants, options)` under `jit`: checked and compiled only once."""
     static: dict[str, Any] = {"implementation": dispatch.requested(options.get("implementation"))}
     traced = {}
-    for name, value in options.items():
+    for name, value in arguments.before_tracing(options).items():
         if name in _ARRAY_OPTIONS and not isinstance(value, numbers.Real):
             traced[name] = jnp.asarray(value) if isinstance(value, list) else value
         else:

@@ -1,11 +1,12 @@
 """What a call would do, without running it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 
-from rlx_jax import dispatch
+from rlx_jax import arguments, dispatch
 from rlx_jax.attention import describe_packed, describe_separate
 from rlx_jax.backends.contract import Strategy
 from rlx_jax.devices import Device
@@ -67,11 +68,13 @@ def explain(
     """
     if (key is None) != (value is None) or (key is not None and num_kv_heads is not None):
         raise ValueError("pass query, key and value, or one packed array and any num_kv_heads")
-    leaves, tree = jax.tree.flatten((query, key, value, bias, mask, options))
+    settled = arguments.before_tracing(options)
+    leaves, tree = jax.tree.flatten((query, key, value, bias, mask, settled))
     abstract = {
         i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | jax.ShapeDtypeStruct)
     }
     problems: list[Problem] = []
+    casts: list[str] = []
 
     def describe(arrays: dict[int, jax.Array]) -> Operands:
         traced = jax.tree.unflatten(tree, (arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
@@ -80,10 +83,13 @@ def explain(
         else:
             call = describe_separate(*traced)
         problems.append(call.problem)
+        if (used := call.operands.bias) is not None and used.dtype != jnp.asarray(traced[3]).dtype:
+            casts.append(f"bias, cast to {used.dtype}")
         return call.operands
 
     operands = jax.eval_shape(describe, abstract)
-    return _plan(problems[0], operands, Device.describe(device))
+    plan = _plan(problems[0], operands, Device.describe(device))
+    return replace(plan, copies=(*casts, *plan.copies))
 
 
 def _plan(problem: Problem, operands: Operands, device: Device) -> Plan:

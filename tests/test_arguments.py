@@ -1,4 +1,4 @@
-"""Bad input raises at trace time, naming the argument and what was seen."""
+"""Bad input raises at trace time, naming the argument and what was seen; odd input works."""
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +129,77 @@ def test_named_implementation_says_why_it_cannot_run():
 def test_ordinary_spellings_are_accepted(options):
     output = trace(rlx_jax.dot_product_attention, **GOOD, **options)
     assert (output.shape, output.dtype) == ((B, SQ, H, D), jnp.float32)
+
+
+def mean_of_seen(batch=1, **options):
+    """Each of 4 queries gives the mean index of the keys that it sees."""
+    value = jnp.broadcast_to(jnp.arange(4, dtype="float32")[:, None, None], (batch, 4, 1, 1))
+    options = {"implementation": "reference"} | options
+    return rlx_jax.dot_product_attention(0 * value, value, value, **options)[..., 0, 0].tolist()
+
+
+WIDE = np.array([1, 1, 0, 0]) << 32
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("segment_ids", WIDE, [0.5, 0.5, 2.5, 2.5]),
+        ("segment_ids", (WIDE, np.array([0, 1, 1, 1], "int32")), [0, 0, 0, 0]),
+        ("segment_ids", (WIDE + 2**32, WIDE), [0, 0, 0.5, 0.5]),
+        ("key_value_seq_lengths", np.array([2**32 + 1]), [1.5] * 4),
+        ("key_value_seq_lengths", np.array([2**31], "uint32"), [1.5] * 4),
+        ("query_seq_lengths", np.int64(2**32), [1.5] * 4),
+        ("query_offset", np.array([-(2**32)]), [0] * 4),
+    ],
+)
+def test_wide_integers_keep_their_meaning(name, value, expected, x64):
+    with jax.enable_x64(x64):
+        value = jax.tree.map(jnp.asarray, value) if x64 else value
+        assert mean_of_seen(**{name: value}, is_causal=name == "query_offset") == [expected]
+
+
+def test_a_list_of_two_arrays_is_a_pair_and_nested_lists_are_an_array():
+    ids = [[0, 0, 1, 1], [1, 1, 0, 0]]
+    assert mean_of_seen(2, segment_ids=ids) == [[0.5, 0.5, 2.5, 2.5]] * 2
+    assert mean_of_seen(2, segment_ids=list(map(jnp.array, ids))) == [[2.5, 2.5, 0.5, 0.5]] * 2
+
+
+def test_a_window_of_concrete_arrays():
+    for size in (np.array([1, 0]), jnp.array([1, 0]), (jnp.int32(1), jnp.int32(0))):
+        assert mean_of_seen(local_window_size=size) == [[0, 0.5, 1.5, 2.5]]
+        assert rlx_jax.explain(**GOOD, local_window_size=size).geometry.key_length == SK
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wider"),
+    [("float8_e4m3fn", "bfloat16"), ("float8_e5m2", "bfloat16"), ("int8", "float32")],
+)
+def test_kernels_get_a_narrow_bias_widened(dtype, wider):
+    plan = rlx_jax.explain(**GOOD, bias=array(SQ, SK, dtype=dtype), device="H100")
+    assert f"bias, cast to {wider}" in plan.copies
+
+
+def test_a_float8_bias_has_a_float8_gradient():
+    gradient = jax.grad(lambda bias, qkv: rlx_jax.dot_product_attention(**qkv, bias=bias).sum())
+    bias = array(SQ, SK, dtype="float8_e4m3fn")
+    assert jax.eval_shape(gradient, bias, GOOD).dtype == bias.dtype
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(1, 0), (B, None)])
+def test_a_bias_that_keys_share_has_its_gradient_summed_in_a_fixed_order(rows, axis):
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(3, B, SQ, 1, D)), random.normal(size=(3, B, SQ, 1))
+    bias = np.zeros((3, rows, 1, SQ, 1)[axis is None :])
+
+    def loss(bias, x, weights):
+        options = {"return_residual": True, "reproducible_grad": True}
+        return (rlx_jax.dot_product_attention(x, x, x, bias, **options)[1] * weights).sum()
+
+    traced = jax.jit(jax.vmap(jax.grad(loss), (axis, 0, 0))).trace(bias, x, weights)
+    lowered = traced.lower()
+    assert "scatter" not in lowered.as_text()
+    # The residual moves one for one with such a bias.
+    expected = (weights if rows == B else weights.sum(1, keepdims=True))[:, :, None]
+    np.testing.assert_allclose(lowered.compile()(bias, x, weights), expected, atol=1e-6)
