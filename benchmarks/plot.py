@@ -16,7 +16,7 @@ _PANELS = {
 }
 _STYLES = {
     contender: {"marker": marker, "color": f"C{index}", "fillstyle": "none"}
-    for index, (contender, marker) in enumerate(zip(CONTENDERS, "os^vD", strict=True))
+    for index, (contender, marker) in enumerate(zip(CONTENDERS, "os^vDP", strict=True))
 }
 _STYLES[OURS]["fillstyle"] = "full"
 
