@@ -54,6 +54,10 @@ def ring_attention(
             f"axis_name={axis_name!r} is not a mapped axis here; call ring_attention inside "
             "jax.shard_map over a mesh with that axis"
         ) from None
+    for ids in jax.tree.leaves(options.get("segment_ids")):
+        # Each device would narrow them in its own way.
+        if hasattr(ids, "dtype") and ids.dtype.itemsize > 4:
+            raise ValueError(f"segment_ids in a ring must fit 32 bits, got {ids.dtype}; cast them")
     return run_compiled(_attend, (query, key, value), (axis_name,), options)
 
 

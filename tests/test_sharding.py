@@ -78,6 +78,14 @@ def test_keys_travel_no_further_than_a_window_reaches():
     assert counts.shape == (8, 2) and counts.sum() == 48 * 7 - 21
 
 
+def test_a_ring_refuses_64_bit_segment_ids():
+    def attend(x):
+        return ring_attention(x, x, x, axis_name="ring", segment_ids=np.zeros(4, np.int64))
+
+    with pytest.raises(ValueError, match=r"segment_ids .* 32 bits, got int64"):
+        jax.vmap(attend, axis_name="ring")(normal(2, 1, 4, 1, 2))
+
+
 def test_a_ring_needs_a_mapped_axis():
     x = normal(1, 4, 1, 2)
     with pytest.raises(ValueError, match=r"axis_name='ring' .* inside jax\.shard_map"):
