@@ -104,6 +104,12 @@ OPTIONS = {
         key_value_seq_lengths=[1, 449, 200, 0],
         **RESIDUAL,
     ),
+    "lengths_with_a_head_that_fills_the_chip": case(
+        HOPPER, queries=512, batch=4, query_seq_lengths=[512, 65, 0, 300], **RESIDUAL
+    ),
+    "lengths_with_a_grouped_head_on_chip": case(
+        HOPPER, INTERPRETER, queries=256, keys=100, kv_heads=1, query_seq_lengths=[65, 0]
+    ),
     "negative_offset": case(**LONG, query_offset=-200, **CAUSAL, **RESIDUAL),
     "traced_offsets": case(
         keys=577, batch=4, query_offset=[377, 0, -70, 900], local_window_size=250, **CAUSAL

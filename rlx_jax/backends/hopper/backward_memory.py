@@ -20,6 +20,7 @@ from rlx_jax.backends.hopper.rings import Ring
 from rlx_jax.backends.hopper.row_terms import PART_ROWS
 from rlx_jax.backends.hopper.tables import Tables
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
+from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core.integers import Integer, divide, split
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -69,7 +70,7 @@ class Shared(NamedTuple):
     row_parts: Ref
     d_scores: Ref
     weights: Ref | None
-    staging: Ref
+    staging: Ref | None
     query_sums: Ref | None
     queue: Queue
     query_ring: Ring
@@ -109,7 +110,9 @@ class Shared(NamedTuple):
             parts,
             d_scores=scores,
             weights=scores if shares else None,
-            staging=Staging.types(warpgroups, tiles.staged_features, geometry.dtype, narrow),
+            staging=Staging.types(warpgroups, tiles.staged_features, geometry.dtype, narrow)
+            if tiles.staged_features
+            else None,
             query_sums=sums.block_type((head_blocks,), tiles.query_share(dim))
             if tiles.resident
             else None,
@@ -179,7 +182,13 @@ class Kernel(NamedTuple):
         return self._matrices(self.shared.queries.at[stage], self.shared.d_outputs.at[stage])
 
     def staging(self, warpgroup: Integer) -> Staging:
+        assert self.shared.staging is not None
         return Staging(*(view.at[warpgroup] for view in self.shared.staging))
+
+    def store(self, gradient: Array, warpgroup: Integer, target: Head, *corner: Integer) -> None:
+        if self.shared.staging is None:
+            return transfers.ByThreads().store(gradient, None, target, *corner)
+        self.mover.store(gradient, self.staging(warpgroup).gradient, target, *corner)
 
     def _matrices(self, like_key: Ref, like_value: Ref) -> tuple[Matrix, Matrix]:
         geometry = self.problem.geometry

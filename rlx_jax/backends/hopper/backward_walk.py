@@ -181,7 +181,7 @@ class Walk:
             corner: tuple[Integer, Integer] = (tile.row_block, self.consumer * gradient.shape[1])
         else:
             corner = (tile.row_block * CONSUMERS + self.consumer, 0)
-        kernel.mover.store(gradient, kernel.staging(self.consumer).gradient, target, *corner)
+        kernel.store(gradient, self.consumer, target, *corner)
 
     def _owned(self, matrix: Matrix) -> Matrix:
         """The features whose dK or dV this consumer holds."""

@@ -62,9 +62,8 @@ class Unordered:
         kernel, problem, batch = self.kernel, self.kernel.problem, self.tile.batch
         head, block = kernel.place(self.tile, number)
         scale = scale_of(problem, kernel.operands, batch) * dropout.gain(problem.dropout_rate)
-        staging, feature = kernel.staging(self.warpgroup).gradient, self.share * d_query.shape[1]
         rows = Head(target, problem.geometry.query, batch, head)
-        kernel.mover.store(d_query * scale, staging, rows, block, feature)
+        kernel.store(d_query * scale, self.warpgroup, rows, block, self.share * d_query.shape[1])
 
 
 class InPlace(Unordered):

@@ -11,14 +11,19 @@ from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.row_terms import PART_ROWS, RowTerms
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
-from rlx_jax.core.integers import Integer, select
+from rlx_jax.core.integers import Integer, divide_up, select
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.softmax import spread
 
 
 def opening_loads(kernel: Kernel, tile: Tile) -> Integer:
     """Before a head's first tile, its output comes through the ring in place of its queries."""
-    return select(tile.row_block == 0, kernel.head_blocks, 0) if kernel.tiles.resident else 0
+    if not kernel.tiles.resident:
+        return 0
+    length = visible_band(kernel.problem, kernel.operands, tile.batch).rows
+    return select(
+        tile.row_block == 0, divide_up(length, QUERIES) * kernel.problem.geometry.group, 0
+    )
 
 
 def write_row_terms(kernel: Kernel, tile: Tile, consumer: Array, loads_before: Array) -> Array:
@@ -43,7 +48,7 @@ def write_row_terms(kernel: Kernel, tile: Tile, consumer: Array, loads_before: A
     @pl.when(tile.row_block == 0)
     def _() -> None:
         meet()  # The other consumer may still be reading the terms of the head before.
-        pl.loop(0, kernel.head_blocks)(take)
+        pl.loop(jnp.int32(0), opening_loads(kernel, tile))(take)
         meet()
 
     return loads_before + opening_loads(kernel, tile)

@@ -27,6 +27,7 @@ from rlx_jax.problem import Operands, Problem, Result
 SHIFT, DELTA, OFFSET = range(3)
 PART_ROWS = 8  # Three parts of the shift, three of delta, and zeros.
 _PARTS = 3
+_SHORTER_THAN_A_LAUNCH = 2**17  # Elements of the output.
 
 
 class RowTerms(NamedTuple):
@@ -80,10 +81,9 @@ def prepare(
     geometry = problem.geometry
     assert result.statistics is not None
     output, d_output = (geometry.output.read([x.output]) for x in (result, cotangent))
-    # Fused with what follows, this reduction runs at a sixth of the memory's speed.
-    delta = lax.optimization_barrier(
-        (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1)
-    )
+    delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1)
+    # Fused with what follows, this reduction saves a launch but runs at a sixth of the speed.
+    delta = delta if output.size < _SHORTER_THAN_A_LAUNCH else lax.optimization_barrier(delta)
     if cotangent.residual is not None:
         delta -= cotangent.residual
     lengths = operands.query_lengths

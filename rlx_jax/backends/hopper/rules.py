@@ -134,8 +134,7 @@ def _backward_choices(
     if features <= (128 if by_threads else 160) and geometry.head_dim <= (64 if by_threads else 96):
         tiles = BackwardTiles(128, Registers.SHORT, query_apart=True)
         if _may_be_resident(problem, device):
-            for stages, slots in ((4, 2), (2, 2), (2, 1)):
-                yield replace(tiles, sums=Sums.ON_CHIP, stages=stages, key_slots=slots)
+            yield from _resident_choices(problem, operands, replace(tiles, sums=Sums.ON_CHIP))
         whole_sum = 2 * pl.cdiv(geometry.head_dim, 32) * 32
         for width, stages, slots in itertools.product((whole_sum, 64), (4, 3, 2), (2, 1)):
             yield replace(tiles, stages=stages, key_slots=slots, staged_features=width)
@@ -150,6 +149,21 @@ def _backward_choices(
         yield BackwardTiles(
             64, Registers.SPARE, stages=stages, score_slots=1, staged_features=width
         )
+
+
+def _resident_choices(
+    problem: Problem, operands: Operands, tiles: BackwardTiles
+) -> Iterator[BackwardTiles]:
+    # Threads can store the gradients with no staging, but not add up that of a bias.
+    unstaged, has_bias = replace(tiles, staged_features=0), operands.bias is not None
+    if _by_threads(problem) and not has_bias:
+        for key_slots, score_slots in ((2, 2), (1, 2), (1, 1)):
+            yield replace(unstaged, stages=4, key_slots=key_slots, score_slots=score_slots)
+    for stages, key_slots in ((4, 2), (2, 2), (2, 1)):
+        yield replace(tiles, stages=stages, key_slots=key_slots)
+    # On a longer head, so lean a kernel loses more than the passes around it cost.
+    if problem.geometry.key_length <= 512 and not has_bias:
+        yield from (replace(unstaged, score_slots=slots) for slots in (2, 1))
 
 
 def _may_be_resident(problem: Problem, device: Device) -> bool:

@@ -59,7 +59,8 @@ class BackwardTiles:
     stages: int = 2  # Blocks of queries in flight.
     key_slots: int = 1  # Tiles of keys and values in flight.
     score_slots: int = 2  # Blocks of score gradients waiting for dQ.
-    staged_features: int = 64  # Of a 16-bit gradient, or half as many of a float32 sum.
+    # Of a 16-bit gradient, or half as many of a float32 sum. With 0, threads store gradients.
+    staged_features: int = 64
     # Whether the tensor cores subtract these; see `row_terms`.
     folds_shift: bool = False
     folds_delta: bool = False

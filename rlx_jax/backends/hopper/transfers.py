@@ -157,7 +157,7 @@ class ByThreads:
         plgpu.barrier_arrive(produced)
 
     def store(
-        self, values: Array, staging: Ref, target: Head, row_block: Integer, feature: Integer = 0
+        self, values: Array, _: Ref | None, target: Head, row_block: Integer, feature: Integer = 0
     ) -> None:
         guarded.store(target.whole, (row_block * WARPGROUP_ROWS, feature), values, TILE)
 
