@@ -32,7 +32,7 @@ class _Limits(NamedTuple):
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
 _CPU = _Limits(
     elements=2**20,
-    unlooped_elements=5 * 2**20,
+    unlooped_elements=3 * 2**20,
     fewest_scores=2**16,
     shortest_side=64,
     longest_side=512,
