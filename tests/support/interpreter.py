@@ -1,8 +1,8 @@
 """Runs Mosaic GPU kernels on a CPU, in JAX's interpreter with race detection.
 
 The interpreter lacks some things that our kernels use. They are added here through JAX's private
-API: aliased views, asynchronous `wgmma`, predicated and reducing stores, atomic addition,
-accumulator stores, and an error in place of a hang on a deadlock.
+API: aliased views, asynchronous `wgmma`, predicated and reducing stores, and an error in place of a
+hang on a deadlock.
 """
 
 import collections
@@ -15,7 +15,6 @@ import typing
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import source_info_util
@@ -132,9 +131,6 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
         body = eqn.params["jaxpr"]
         return self.interpret(body, token, *body.consts, *inputs)
 
-    def rule_mma(self, eqn, token, accumulator, a, b):
-        return token, [accumulator + jnp.dot(a, b, preferred_element_type=accumulator.dtype)]
-
     def rule_wgmma_ref(self, eqn, token, accumulator, a, b, *leaves):
         trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
         transforms = jax.tree_util.treedef_tuple(trees).unflatten(leaves)
@@ -151,20 +147,6 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
         token = self.on_host(_finish_wgmma, eqn, token, eqn.params["wait_n"], accumulator)
         token, value = self._interpret_wgmma_accumulator_deref_p(eqn, token, lambda: [accumulator])
         return token, [value]
-
-    def rule_wgmma_accumulator_store(self, eqn, token, accumulator, value):
-        token = self.on_host(_store_accumulator, eqn, token, accumulator, value)
-        return token, [value] * len(eqn.outvars)
-
-    def rule_run_state(self, eqn, token, *inputs):
-        token, outputs = self._interpret_run_state_p(eqn, token, lambda: inputs)
-        return self.on_host(_finish_wgmma, eqn, token, 0), outputs
-
-    def rule_mgpu_atomic_store(self, eqn, token, *leaves):
-        assert eqn.params["atomic_type"] == primitives.AtomicOpType.ADD, "only addition is modelled"
-        keys, transforms, value = eqn.params["args_tree"].unflatten(leaves)
-        ref = _resolve(eqn.invars[0].aval, keys, transforms)
-        return self.on_host(_atomic_add, eqn, token, ref, value), []
 
 
 class Memory(typing.NamedTuple):
@@ -271,18 +253,6 @@ def _finish_wgmma(thread, source_info, leave, accumulator=None):
     if accumulator is not None and _locate(accumulator)[0] in [key for key, _ in in_flight]:
         where = source_info_util.summarize(source_info)
         raise RuntimeError(f"an accumulator is used while its wgmma is in flight, at {where}")
-
-
-def _store_accumulator(thread, source_info, accumulator, value):
-    _finish_wgmma(thread, source_info, None, accumulator)
-    _memory().store_buffer_content(*_locate(accumulator), np.asarray(value), thread)
-
-
-def _atomic_add(thread, source_info, ref, value):
-    # Additions commute, so they are checked as reads: they race only with plain writes.
-    place, clock = _locate(*ref), _memory().incr_clock(thread).generic_clock
-    callbacks.get_races().check_read(thread, clock, *place, source_info=source_info)
-    _add(place, np.asarray(value), thread)
 
 
 _plain_copy_smem_to_gmem = callbacks.copy_smem_to_gmem
