@@ -17,6 +17,7 @@ class Device:
     name: str
     compute_capability: tuple[int, int] | None = None  # CUDA only
     cores: int = 1  # Streaming multiprocessors on a GPU
+    ahead_of_time: bool = False  # CUDA only: for an export, or in a process that has no GPU.
 
     @classmethod
     def describe(cls, device: Device | jax.Device | str | None) -> Device:
@@ -36,15 +37,23 @@ class Device:
 
 H100 = Device("cuda", "NVIDIA H100", (9, 0), 132)
 
-_KNOWN = {
-    "cpu": Device("cpu", "cpu"),
-    "h100": H100,
-    "h200": Device("cuda", "NVIDIA H200", (9, 0), 132),
-    "h800": Device("cuda", "NVIDIA H800", (9, 0), 132),
-    "gh200": Device("cuda", "NVIDIA GH200", (9, 0), 132),
-    "a100": Device("cuda", "NVIDIA A100", (8, 0), 108),
-    "l4": Device("cuda", "NVIDIA L4", (8, 9), 58),
-    "b200": Device("cuda", "NVIDIA B200", (10, 0), 148),
+# By compute capability: a word of each model's name, and its streaming multiprocessors.
+_NVIDIA = {
+    (7, 0): {"V100": 80},
+    (7, 5): {"T4": 40},
+    (8, 0): {"A100": 108, "A800": 108, "A30": 56},
+    (8, 6): {"A10": 72, "A10G": 80, "A40": 84, "A6000": 84, "3090": 82},
+    (8, 9): {"L4": 58, "L40": 142, "L40S": 142, "4090": 128},
+    (9, 0): {"H100": 132, "H200": 132, "H800": 132, "GH200": 132},
+    (10, 0): {"B200": 148, "GB200": 152},
+    (10, 3): {"B300": 148, "GB300": 152},
+    (12, 0): {"5090": 170},
+}
+_GENERATIONS = {"ampere": "a100", "ada": "l40s", "hopper": "h100", "blackwell": "b200"}
+_KNOWN = {"cpu": Device("cpu", "cpu")} | {
+    model.lower(): Device("cuda", f"NVIDIA {model}", capability, cores)
+    for capability, models in _NVIDIA.items()
+    for model, cores in models.items()
 }
 
 
@@ -53,12 +62,21 @@ def _look_up(name: str) -> Device | None:
 
 
 def _named(name: str) -> Device:
-    if device := _look_up(name):
+    lowered = name.lower()
+    if device := _look_up(_GENERATIONS.get(lowered, name)):
         return device
-    if name.lower().startswith("tpu"):
+    if lowered.startswith("tpu"):
         return Device("tpu", name)
-    known = ", ".join(_KNOWN)
-    raise ValueError(f"device={name!r} is unknown; pass a jax.Device, 'TPU v5e' or one of {known}")
+    if re.match(r"amd|rocm|radeon|rdna|gfx\d|mi\d", lowered):
+        return Device("rocm", name)
+    if target := re.fullmatch(r"sm_?(\d+)(\d)[af]?", lowered):
+        capability = int(target[1]), int(target[2])
+        cores = max(_NVIDIA.get(capability, {}).values(), default=1)
+        return Device("cuda", name, capability, cores)
+    raise ValueError(
+        f"device={name!r} is unknown; pass a jax.Device, a name like 'sm_86', 'gfx1100', 'MI300X' "
+        f"or 'TPU v5e', or one of {', '.join([*_GENERATIONS, *_KNOWN])}"
+    )
 
 
 def compiled_for(context: mlir.LoweringRuleContext, platform: str | None) -> Device:
@@ -66,6 +84,14 @@ def compiled_for(context: mlir.LoweringRuleContext, platform: str | None) -> Dev
     platform = platform or (context.platforms or context.module_context.platforms)[0]
     if platform == "cpu":
         return _KNOWN["cpu"]
+    device = _target(context, platform)
+    exporting = context.module_context.lowering_parameters.for_export
+    if platform == "cuda" and (exporting or jax.default_backend() != "gpu"):
+        return replace(device, ahead_of_time=True)
+    return device
+
+
+def _target(context: mlir.LoweringRuleContext, platform: str) -> Device:
     # A topology that is only described has a client too, with the devices of the description.
     client = context.module_context.backend
     present = _on(platform, client.devices() if client else []) or _on(platform, jax.devices())
@@ -89,7 +115,9 @@ def _mesh_device(context: mlir.LoweringRuleContext, platform: str) -> Device | N
     for mesh in (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in operands)):
         named = mesh.abstract_device
         if named and named.platform in (platform, "gpu" if platform in ("cuda", "rocm") else None):
-            device = _look_up(named.device_kind) or Device(platform, named.device_kind)
+            device = _look_up(named.device_kind)
+            if device is None or device.platform != platform:  # "gpu" stands for AMD's too.
+                device = Device(platform, named.device_kind)
             cores = named.num_cores or device.cores
-            return replace(device, platform=platform, name=named.device_kind, cores=cores)
+            return replace(device, name=named.device_kind, cores=cores)
     return None

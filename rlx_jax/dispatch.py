@@ -5,7 +5,7 @@ import os
 import warnings
 from typing import NamedTuple
 
-from rlx_jax.backends import hopper, rowwise, tpu
+from rlx_jax.backends import cudnn, hopper, rowwise, tpu
 from rlx_jax.backends.contract import Backend
 from rlx_jax.devices import H100, Device
 from rlx_jax.problem import Operands, Problem
@@ -13,10 +13,15 @@ from rlx_jax.problem import Operands, Problem
 FORCE_ROW_VARIABLE = "RLX_FORCE_ATTENTION_ROW"
 
 # In order of preference. The last refuses nothing.
-BACKENDS: dict[str, Backend] = {"mosaic_gpu": hopper, "mosaic_tpu": tpu, "xla": rowwise}
+BACKENDS: dict[str, Backend] = {
+    "mosaic_gpu": hopper,
+    "mosaic_tpu": tpu,
+    "cudnn": cudnn,
+    "xla": rowwise,
+}
 
 # A device that each specialised backend is written for.
-_HOME_DEVICES = {"mosaic_gpu": H100, "mosaic_tpu": Device("tpu", "TPU v6e")}
+_HOME_DEVICES = {"mosaic_gpu": H100, "mosaic_tpu": Device("tpu", "TPU v6e"), "cudnn": H100}
 
 
 class Choice(NamedTuple):

@@ -6,7 +6,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-type Implementation = Literal["mosaic_gpu", "mosaic_tpu", "xla", "reference"]
+type Implementation = Literal["mosaic_gpu", "mosaic_tpu", "cudnn", "xla", "reference"]
 
 
 class SharedOptions(TypedDict, total=False):

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -84,6 +85,10 @@ def lower(function, platform, *arguments):
     return traced.lower(lowering_platforms=(platform,))
 
 
+def for_this_process(device):
+    return replace(device, ahead_of_time=jax.default_backend() != "gpu")
+
+
 def on_mesh_of(kind, cores):
     device = jax.sharding.AbstractDevice(kind, cores, "gpu")
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
@@ -94,7 +99,7 @@ def test_the_choice_follows_the_platform_compiled_for(kernel):
         lower(attend, "cpu")
         assert not kernel.passes
         lower(attend, "cuda")
-    assert [each.device for each in kernel.passes] == [devices.H100]
+    assert [each.device for each in kernel.passes] == [for_this_process(devices.H100)]
 
 
 def test_an_export_for_several_platforms_has_a_choice_for_each(kernel):
@@ -115,13 +120,15 @@ def test_symbolic_sizes_need_the_reference():
 def test_a_described_topology(kernel):
     sharding = jax.NamedSharding(jax.sharding.Mesh([described_h100()], ("device",)), jax.P())
     jax.jit(lambda x: attend(x)).lower(jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=sharding))
-    assert kernel.passes[0].device == devices.Device("cuda", "NVIDIA H100 80GB HBM3", (9, 0), 132)
+    expected = replace(devices.H100, name="NVIDIA H100 80GB HBM3")
+    assert kernel.passes[0].device == for_this_process(expected)
 
 
 def test_a_mesh_names_the_device_and_its_cores(kernel):
     with on_mesh_of("NVIDIA H100 PCIe", 114):
         lower(attend, "cuda")
-    assert kernel.passes[0].device == devices.Device("cuda", "NVIDIA H100 PCIe", (9, 0), 114)
+    expected = replace(devices.H100, name="NVIDIA H100 PCIe", cores=114)
+    assert kernel.passes[0].device == for_this_process(expected)
 
 
 @pytest.mark.parametrize("kind", ["NVIDIA A100-SXM4-80GB", "NVIDIA B200", "A GPU of the future"])

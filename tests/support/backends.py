@@ -58,6 +58,8 @@ XLA = Backend("xla", "xla")
 INTERPRETER = Backend("mosaic_gpu_interpreted", "mosaic_gpu", "H100", interpret_gpu)
 # At least two tiles for each of an H100's 132 persistent blocks, and some get more.
 HOPPER = Backend("mosaic_gpu", "mosaic_gpu", "H100", marks=(pytest.mark.gpu,), tiles=300)
+# Runs by name what an A100 would send to it, and joins every case that the Hopper kernels run.
+CUDNN = Backend("cudnn", "cudnn", "A100", marks=(pytest.mark.gpu,))
 XLA_ON_GPU = Backend("xla_on_gpu", "xla", marks=(pytest.mark.gpu,))
 # Joins every case that a tiled backend runs, but only under `--tpu-suite`.
 TPU = Backend(
@@ -68,7 +70,7 @@ TPU = Backend(
     marks=(pytest.mark.tpu_suite,),
 )
 
-TILED = (XLA, HOPPER)
+TILED = (XLA, HOPPER, CUDNN)
 USUAL = (REFERENCE, *TILED)
 # Interpreting is slow, so it gets only the cases that ask for it.
 EVERY = (*USUAL, INTERPRETER)
@@ -91,7 +93,7 @@ def each_case(table):
     parameters = [
         pytest.param(backend, arguments, id=f"{name}-{backend.name}", marks=backend.marks)
         for name, (backends, arguments) in table.items()
-        for backend in _with_tpu(backends)
+        for backend in dict.fromkeys(_with_tpu(backends) + (CUDNN,) * (HOPPER in backends))
     ]
     return pytest.mark.parametrize(("backend", "arguments"), parameters)
 

@@ -1,0 +1,136 @@
+"""The cuDNN backend. Without a GPU, JAX's binding is real and only its two kernels are stand-ins.
+
+On an H100 the backend also joins the conformance suite and the edge cases.
+"""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as binding
+from jax.interpreters import mlir
+
+from rlx_jax import devices
+from tests.support.accuracy import assert_accurate
+from tests.support.calls import booleans, normal, random_call
+from tests.support.quick import quick_compilation  # noqa: F401
+
+A100 = devices.Device.describe("A100")
+SMALL = {"queries": 12, "heads": 4, "kv_heads": 2, "dim": 16}
+
+
+def scores(query, key, bias, query_lengths, key_lengths, options):
+    """Past the lengths and in empty rows, the stand-ins give NaN wherever they can."""
+    key = key.repeat(query.shape[2] // key.shape[2], axis=2)
+    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key) * options["scale"]
+    logits += bias if bias.size else 0
+    rows, columns = jnp.indices(logits.shape[2:])
+    visible = jnp.ones(logits.shape, bool)
+    if "CAUSAL" in options["mask_type"].name:
+        visible &= (columns <= rows) & (columns > rows - (options["sliding_window_length"] or 999))
+    if query_lengths.size:
+        visible &= rows < query_lengths[:, None, None, None]
+        visible &= columns < key_lengths[:, None, None, None]
+    return jnp.where(visible, logits, -jnp.inf)
+
+
+def widened(kernel):
+    def run(*arrays, **options):
+        results = kernel(*(array.astype(jnp.float32) for array in arrays), **options)
+        return [x if x.ndim == 3 else x.astype(arrays[0].dtype) for x in results]
+
+    return mlir.lower_fun(run)
+
+
+def forward_kernel(query, key, value, bias, query_lengths, key_lengths, *_, **options):
+    logits = scores(query, key, bias, query_lengths, key_lengths, options)
+    value = value.repeat(query.shape[2] // value.shape[2], axis=2)
+    output = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits), value)
+    residual = jax.nn.logsumexp(logits, -1)
+    return output, jnp.where(residual == -jnp.inf, jnp.nan, residual)
+
+
+def backward_kernel(query, key, value, bias, query_lengths, key_lengths, *saved, **options):
+    residual, output, d_output = saved[-3:]
+    logits, pull_back = jax.vjp(
+        lambda *arrays: scores(*arrays, query_lengths, key_lengths, options), query, key, bias
+    )
+    weights, group = jnp.exp(logits - residual[..., None]), query.shape[2] // key.shape[2]
+    _, to_weights = jax.vjp(
+        lambda weights, value: jnp.einsum("bhqk,bkhd->bqhd", weights, value.repeat(group, axis=2)),
+        weights,
+        value,
+    )
+    d_weights, d_value = to_weights(d_output)
+    delta = (output * d_output).sum(-1).swapaxes(1, 2)[..., None]
+    d_query, d_key, d_bias = pull_back(weights * (d_weights - delta))
+
+    def unwritten(gradient, lengths):
+        if not lengths.size:
+            return gradient
+        past = jnp.arange(gradient.shape[1])[:, None, None] >= lengths.reshape(-1, 1, 1, 1)
+        return jnp.where(past, jnp.nan, gradient)
+
+    lengths = query_lengths, key_lengths, key_lengths
+    gradients = map(unwritten, (d_query, d_key, d_value), lengths)
+    return *gradients, *[d_bias] * options["variadic_args"][1]
+
+
+mlir.register_lowering(binding._dot_product_attention_fwd_p, widened(forward_kernel), "cpu")
+mlir.register_lowering(binding._dot_product_attention_bwd_p, widened(backward_kernel), "cpu")
+
+
+@pytest.fixture
+def as_a100():
+    with (
+        mock.patch.object(devices, "compiled_for", return_value=A100),
+        mock.patch.object(binding, "check_cudnn_version", return_value=91900),
+    ):
+        yield
+
+
+CASES = {
+    "packed, padded heads, sinks": SMALL
+    | {"storage": "packed grouped", "dim": 12, "is_causal": True, "sinks": normal("H")},
+    "lengths and a window": SMALL
+    | {
+        "storage": "BHSD",
+        "batch": 4,
+        "value_dim": 8,
+        "dtype": "float16",
+        "local_window_size": (2, 0),
+        "query_seq_lengths": [12, 0, 7, 99],
+        "key_value_seq_lengths": [4, 12, 0, 12],
+    },
+    "a mask with empty rows": SMALL | {"mask": booleans("B1QK", 0.15), "is_causal": True},
+    "the residual's gradient": SMALL | {"return_residual": True},
+    "bias": SMALL | {"bias": normal("HQK", "bfloat16")},
+    "huge scores": SMALL | {"magnitude": 1e4},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_passes_through_the_binding(as_a100, case):
+    call = random_call(**CASES[case])
+    for row, length in enumerate(CASES[case].get("key_value_seq_lengths", [])):
+        call.key[row, length:] = call.value[row, length:] = np.nan
+    for row, length in enumerate(CASES[case].get("query_seq_lengths", [])):
+        call.query[row, length:] = call.d_output[row, length:] = np.nan
+    assert call.explain(device="A100").implementation == "cudnn"
+    assert_accurate(call.run(None), call)
+
+
+def test_lowers_to_both_kernels(as_a100):
+    function, arguments = random_call(**SMALL).function(None)
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert '__cudnn$fmhaSoftmax"' in text or "__cudnn$fmhaSoftmax(" in text
+    assert "__cudnn$fmhaSoftmaxBackward" in text
+
+
+@pytest.mark.gpu
+def test_training_runs_each_kernel_once():
+    function, arguments = random_call().function("cudnn")
+    program = jax.jit(function).lower(*arguments).compile().as_text()
+    assert program.count('custom_call_target="__cudnn$fmha') == 2
