@@ -193,8 +193,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         inputs, kernel, bias = self.query.promote_dtype(
             (inputs, kernel, bias), dtype=self.query.dtype
         )
-        packed = jnp.tensordot(inputs, kernel, 1, precision=self.query.precision)
-        return packed if bias is None else packed + jnp.expand_dims(bias, range(inputs.ndim - 1))
+        packed = jnp.dot(inputs, kernel.reshape(len(kernel), -1), precision=self.query.precision)
+        if bias is not None:  # XLA adds it inside the matmul only if it is a vector.
+            packed += jnp.expand_dims(bias.ravel(), range(inputs.ndim - 1))
+        return packed.reshape(*inputs.shape[:-1], *kernel.shape[1:])
 
     def _separate(
         self, inputs: tuple[Array, ...], positions: Array | None, start: Any, sharding: Any
