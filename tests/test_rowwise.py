@@ -47,7 +47,8 @@ def cotangent_for(problem):
     geometry = problem.geometry
     output = normal(*geometry.output.stored_shape, seed=1).astype(geometry.dtype)
     residual = normal(geometry.batch, geometry.query_length, geometry.num_heads)
-    return Result(output, residual.astype(problem.accumulator_dtype))
+    residual = residual.astype(problem.accumulator_dtype)
+    return Result(output, residual if problem.return_residual else None)
 
 
 def by_rows(problem, operands, cotangent, device=CPU):
@@ -116,8 +117,8 @@ def test_options_across_ragged_tiles(small_tiles, case):
     "options",
     [
         {**everything(), "query_offset": 3},
-        {"local_window_size": (2, 0), "query_offset": -7},
-        {"local_window_size": (1, None), "query_offset": 14},
+        {"local_window_size": (2, 0), "query_offset": -7, "return_residual": False},
+        {"local_window_size": (1, None), "query_offset": 14, "return_residual": False},
     ],
     ids=["everything", "first rows see nothing", "last rows see nothing"],
 )

@@ -1,11 +1,12 @@
-"""The backward pass: five matmuls a tile, on weights recomputed from the row statistics."""
+"""The backward pass: five matmuls a tile, on weights that it computes again."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import (
     HeadBlock,
     Span,
@@ -28,8 +29,6 @@ class _Rows(NamedTuple):
     query: Array
     d_output: Array
     delta: Array
-    maximum: Array
-    log2_total: Array
 
 
 def backward(
@@ -39,14 +38,10 @@ def backward(
     walk = Walk(problem, operands, device)
 
     def step(strip: Strip, sums: Operands) -> Operands:
-        rows = _load_rows(strip, result, cotangent)
-
-        def visit(keys: Span, carry: tuple[Array, Operands]) -> tuple[Array, Operands]:
-            d_query, sums = _differentiate_tile(strip, rows, keys, carry[1])
-            return carry[0] + d_query, sums
-
-        d_query = jnp.zeros(rows.query.shape, problem.accumulator_dtype)
-        d_query, sums = walk.over_keys(strip, visit, (d_query, sums))
+        if (keys := walk.whole_rows(strip)) is None:
+            d_query, sums = _from_statistics(walk, strip, result, cotangent, sums)
+        else:
+            d_query, sums = _at_once(strip, keys, result, cotangent, sums)
         return _add_block(sums, strip.rows_of(problem.geometry.query), d_query * strip.scale)
 
     named = problem.gradients & {"bias", "scale", "alibi_slopes"}
@@ -73,12 +68,40 @@ def _zero_sums(problem: Problem, inputs: Operands, query_blocks: int) -> Operand
     return jax.tree.map(zeros, inputs)._replace(qkv=qkv, bias=bias)
 
 
-def _load_rows(strip: Strip, result: Result, cotangent: Result) -> _Rows:
-    problem, (batch, heads, queries) = strip.problem, strip.spans
+def _from_statistics(
+    walk: Walk, strip: Strip, result: Result, cotangent: Result, sums: Operands
+) -> tuple[Array, Operands]:
     assert result.statistics is not None
-    statistics = take(result.statistics, (batch, heads, None, queries))
+    statistics = take(result.statistics, (strip.batch, strip.heads, None, strip.queries))
     maximum, log2_total = statistics[:, :, 0, :, None], statistics[:, :, 1, :, None]
-    live = all_of(log2_total != jnp.inf, strip.owned)
+    rows = _load_rows(strip, result, cotangent, log2_total != jnp.inf)
+
+    def visit(keys: Span, carry: tuple[Array, Operands]) -> tuple[Array, Operands]:
+        tile = strip.tile(rows.query, keys)
+        weights = softmax.probabilities(tile.logits, maximum, log2_total)
+        d_query, sums = _differentiate_tile(strip, rows, keys, tile, weights, carry[1])
+        return carry[0] + d_query, sums
+
+    d_query = jnp.zeros(rows.query.shape, strip.problem.accumulator_dtype)
+    return walk.over_keys(strip, visit, (d_query, sums))
+
+
+def _at_once(
+    strip: Strip, keys: Span, result: Result, cotangent: Result, sums: Operands
+) -> tuple[Array, Operands]:
+    tile = strip.tile(strip.load_query(), keys)
+    # The barrier makes XLA read these narrow weights, and not go back to the scores for wide ones.
+    weights = lax.optimization_barrier(strip.rounded(whole_rows.normalise(tile.logits)[1]))
+    sees_keys = None
+    if whole_rows.may_have_empty_rows(strip.problem, strip.operands):
+        sees_keys = (weights != 0).any(-1, keepdims=True)
+    rows = _load_rows(strip, result, cotangent, sees_keys)
+    return _differentiate_tile(strip, rows, keys, tile, weights, sums)
+
+
+def _load_rows(strip: Strip, result: Result, cotangent: Result, sees_keys: Array | None) -> _Rows:
+    problem, (batch, heads, queries) = strip.problem, strip.spans
+    live = all_of(sees_keys, strip.owned)
     block = strip.rows_of(problem.geometry.output)
     output = strip.load(block, result.output)
     d_output = zero_unless(live, strip.load(block, cotangent.output))
@@ -87,19 +110,17 @@ def _load_rows(strip: Strip, result: Result, cotangent: Result) -> _Rows:
     if cotangent.residual is not None:
         d_residual = take(cotangent.residual, (batch, queries, heads)).swapaxes(1, 2)
         delta -= d_residual[..., None]
-    return _Rows(strip.load_query(), d_output, zero_unless(live, delta), maximum, log2_total)
+    return _Rows(strip.load_query(), d_output, zero_unless(live, delta))
 
 
 def _differentiate_tile(
-    strip: Strip, rows: _Rows, keys: Span, sums: Operands
+    strip: Strip, rows: _Rows, keys: Span, tile: Tile, weights: Array, sums: Operands
 ) -> tuple[Array, Operands]:
     """Returns the tile's share of the unscaled query gradient, and adds the others to `sums`."""
     problem, geometry = strip.problem, strip.problem.geometry
     gain = dropout.gain(problem.dropout_rate)
-    tile = strip.tile(rows.query, keys)
-    weights = softmax.probabilities(tile.logits, rows.maximum, rows.log2_total)
     d_weights = dropout.drop(strip.pair(rows.d_output, tile.value), tile.keep) * gain
-    d_logits = softmax.logit_gradient(weights, d_weights, rows.delta)
+    d_logits = softmax.logit_gradient(weights.astype(d_weights.dtype), d_weights, rows.delta)
     d_scores = d_logits if problem.softcap is None else d_logits * score.softcap_slope(tile.capped)
 
     d_value = strip.sum_over_queries(dropout.drop(weights, tile.keep), rows.d_output) * gain

@@ -1,8 +1,9 @@
 """The forward pass: an online softmax over the key blocks of each strip."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
@@ -45,13 +46,13 @@ def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | 
 def _attend(walk: Walk, strip: Strip) -> tuple[Array, Array, Array]:
     """A strip's output, residual and statistics."""
     problem, sinks = strip.problem, strip.operands.sinks
-    keys = None if strip.device.platform == "cpu" else walk.only_keys(strip)
+    keys = walk.whole_rows(strip)
     seen, accumulator = _online(walk, strip) if keys is None else _at_once(strip, keys)
     sink = None if sinks is None else strip.per_head(sinks)[..., 0]
     unit = pending_unit(problem, strip.operands)
     factor, residual, log2_total = softmax.finish(seen, unit, sink)
-    if keys is not None:  # Normalised already, so only the sink's share is left to take off.
-        factor = jnp.ones_like(factor) if sink is None else factor * seen.total
+    if keys is not None:  # Normalised already.
+        factor = jnp.ones_like(factor)
     output = accumulator * (factor * dropout.gain(problem.dropout_rate))[..., None]
     # An infinite total tells the backward pass that the row saw no key.
     statistics = jnp.stack([seen.maximum, jnp.where(seen.total == 0, jnp.inf, log2_total)], axis=2)
@@ -76,12 +77,6 @@ def _online(walk: Walk, strip: Strip) -> _Partial:
 
 
 def _at_once(strip: Strip, keys: Span) -> _Partial:
-    """Normalises the weights first: XLA's GPU compiler makes that one pass over the scores."""
     tile = strip.tile(strip.load_query(), keys)
-    values, unit = tile.logits
-    maximum = lax.stop_gradient(values).max(-1, initial=jnp.finfo(values.dtype).min)
-    weights = softmax.exponential(values - maximum[..., None], unit)
-    total = weights.sum(-1)
-    weights /= jnp.maximum(total, 0.5)[..., None]  # A total is at least 1 unless the row is empty.
-    output = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
-    return softmax.RowStatistics(maximum, total), output
+    seen, weights = whole_rows.normalise(tile.logits)
+    return seen, strip.sum_over_keys(dropout.drop(strip.rounded(weights), tile.keep), tile.value)

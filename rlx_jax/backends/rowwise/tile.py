@@ -147,6 +147,10 @@ class Strip:
             return self._matmul(per_query.swapaxes(2, 3), weights, 3, 2).swapaxes(2, 3)
         return self._matmul(weights, per_query, 2, 2)
 
+    def rounded(self, array: Array) -> Array:
+        """As a matmul takes it."""
+        return array.astype(self._matmul_dtype)
+
     def _fold(self, block: Array) -> Array:
         """Makes the query heads of a group into more rows of their key head's matmul."""
         return block.reshape(self.batch.size, self.kv_heads.size, -1, block.shape[-1])
@@ -156,8 +160,8 @@ class Strip:
         if self.device.platform == "tpu" and precision == lax.Precision.DEFAULT:
             precision = lax.Precision.HIGH  # The default there rounds float32 to bfloat16.
         return lax.dot_general(
-            left.astype(self._matmul_dtype),
-            right.astype(self._matmul_dtype),
+            self.rounded(left),
+            self.rounded(right),
             (((left_axis,), (right_axis,)), ((0, 1), (0, 1))),
             precision=precision,
             preferred_element_type=self.problem.accumulator_dtype,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import Span, take
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.tiling import choose_tiles
@@ -56,7 +57,7 @@ class Walk:
         return _loop(Interval(0, count * looped), visit, carry)
 
     def over_keys[T](self, strip: Strip, step: Callable[[Span, T], T], carry: T) -> T:
-        if (keys := self.only_keys(strip)) is not None:
+        if (keys := self._only_keys(strip)) is not None:
             return step(keys, carry)
 
         def visit(block: Integer, carry: T) -> T:
@@ -65,7 +66,11 @@ class Walk:
 
         return _loop(self._visible_blocks(strip), visit, carry)
 
-    def only_keys(self, strip: Strip) -> Span | None:
+    def whole_rows(self, strip: Strip) -> Span | None:
+        """The keys of a strip that takes a plain softmax."""
+        return self._only_keys(strip) if whole_rows.suits(*self._call) else None
+
+    def _only_keys(self, strip: Strip) -> Span | None:
         """The keys of a strip that needs just one tile."""
         if self._key_blocks > 1:
             return None

@@ -1,0 +1,39 @@
+"""A plain softmax, for an accelerator's tile that holds every key of its rows.
+
+XLA makes it one pass over the scores, but only while nothing reads the row statistics. So the
+backward pass repeats it instead of reading them, and with no loop XLA runs it once for both.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rlx_jax.core import softmax
+from rlx_jax.core.score import Logits
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem
+
+
+def suits(problem: Problem, operands: Operands, device: Device) -> bool:
+    """Gradients other than those of Q, K and V need weights that have not been rounded."""
+    needs_statistics = problem.return_residual or operands.sinks is not None
+    return device.platform != "cpu" and not needs_statistics and problem.gradients <= {"qkv"}
+
+
+def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
+    values, unit = logits
+    maximum = lax.stop_gradient(values).max(-1, initial=jnp.finfo(values.dtype).min)
+    weights = softmax.exponential(values - maximum[..., None], unit)
+    total = weights.sum(-1)
+    weights /= jnp.maximum(total, 0.5)[..., None]  # A total is at least 1 unless the row is empty.
+    return softmax.RowStatistics(maximum, total), weights
+
+
+def may_have_empty_rows(problem: Problem, operands: Operands) -> bool:
+    geometry, (left, right) = problem.geometry, problem.window
+    first, last = problem.query_offset, problem.query_offset + geometry.query_length - 1
+    return (
+        any(array is not None for array in operands._replace(qkv=None, scale=None))  # type: ignore[arg-type]
+        or (right is not None and first + right < 0)
+        or (left is not None and last - left >= geometry.key_length)
+        or (left is not None and right is not None and left + right < 0)
+    )
