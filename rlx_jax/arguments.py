@@ -81,23 +81,25 @@ def describe(
         return_residual=_flag(options, "return_residual"),
     )
 
-    def per_batch_row(name: str, value: Any) -> Array | None:
-        array = _integers(name, value, (geometry.batch,), "[B]")
-        return None if array is None else indices.narrow_distances(array)
+    def distances(name: str, value: Any) -> Array | None:
+        if value is None:
+            return None
+        return indices.narrow_distances(_per_batch_row(name, value, "[B]", (geometry.batch,)))
 
     def per_head(name: str) -> Array | None:
         return _reals(name, options.get(name), (geometry.num_heads,), "[H]", problem)
 
-    query_segments, key_segments = _segments(options.get("segment_ids"), geometry)
+    ids = segments(options, geometry)
+    query_segments, key_segments = indices.narrow_ids(*ids) if ids else (None, None)
     traced_offset = None if isinstance(offset, numbers.Integral) else offset
-    offsets = per_batch_row("query_offset", traced_offset)
+    offsets = distances("query_offset", traced_offset)
     return problem, Operands(
         storage.qkv,
         bias,
         mask,
         scale=_reals("scale", scale if problem.scale is None else None, (), "a scalar", problem),
-        query_lengths=per_batch_row("query_seq_lengths", options.get("query_seq_lengths")),
-        key_lengths=per_batch_row("key_value_seq_lengths", options.get("key_value_seq_lengths")),
+        query_lengths=distances("query_seq_lengths", options.get("query_seq_lengths")),
+        key_lengths=distances("key_value_seq_lengths", options.get("key_value_seq_lengths")),
         query_offset=None if offsets is None else offsets.clip(-FARTHEST, FARTHEST),
         query_segments=query_segments,
         key_segments=key_segments,
@@ -137,16 +139,12 @@ def _rows(array: Array | None, geometry: Geometry) -> Layout | None:
     return None if array is None else Layout(geometry.batch, int(array.shape[0] != 1))
 
 
-def _integers(name: str, value: Any, shape: tuple[int, ...], axes: str) -> Array | None:
-    """An integer array whose batch axis may be left out."""
-    if value is None:
-        return None
+def _per_batch_row(name: str, value: Any, axes: str, shape: tuple[int, ...]) -> Array:
+    """Integers of `shape`, from an array that may also give one row for the whole batch."""
     array = jnp.asarray(value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(f"{name} must be integers, got {array.dtype}{list(array.shape)}; cast it")
-    if array.shape not in (shape, shape[1:], (1, *shape[1:])):
-        raise ValueError(f"{name} must have shape {axes} = {shape}, got {array.shape}")
-    return jnp.broadcast_to(array, shape)
+    wanted = array.shape if array.shape in (shape[1:], (1, *shape[1:])) else shape
+    indices.integers(name, array, axes, wanted)
+    return jnp.broadcast_to(array, shape)  # Not yet narrowed: ids and distances differ in that.
 
 
 def _reals(
@@ -168,17 +166,21 @@ def _check_real(name: str, array: Array) -> None:
         raise ValueError(f"{name} must be real, got {array.dtype}{list(array.shape)}")
 
 
-def _segments(ids: Any, geometry: Geometry) -> tuple[Array | None, Array | None]:
+def segments(options: Options, geometry: Geometry) -> tuple[Array, Array] | None:
+    """The ids of the queries and of the keys, still as wide as they came."""
+    ids: Any = options.get("segment_ids")
     if isinstance(ids, tuple) and len(ids) != 2:
         raise ValueError(f"segment_ids must be an array or a pair of them, got {len(ids)} items")
     query_ids, key_ids = ids if isinstance(ids, tuple) else (ids, ids)
     if (query_ids is None) != (key_ids is None):
         raise ValueError("segment_ids must have ids for both the queries and the keys, got a None")
-    axes = "[B,S], or be a (query_ids, key_ids) pair; here [B,{}]"
-    batch = geometry.batch
-    queries = _integers("segment_ids", query_ids, (batch, geometry.query_length), axes.format("Sq"))
-    keys = _integers("segment_ids", key_ids, (batch, geometry.key_length), axes.format("Sk"))
-    return (None, None) if queries is None or keys is None else indices.narrow_ids(queries, keys)
+    if query_ids is None:
+        return None
+    name, batch = "segment_ids, or each of a (query_ids, key_ids) pair,", geometry.batch
+    return (
+        _per_batch_row(name, query_ids, "[B,Sq]", (batch, geometry.query_length)),
+        _per_batch_row(name, key_ids, "[B,Sk]", (batch, geometry.key_length)),
+    )
 
 
 def _window(options: Options) -> Window:
