@@ -18,7 +18,7 @@ from tests.support.calls import booleans, normal, random_call
 from tests.support.quick import quick_compilation  # noqa: F401
 
 A100 = devices.Device.describe("A100")
-SMALL = {"queries": 12, "heads": 4, "kv_heads": 2, "dim": 16}
+SMALL = {"queries": 13, "heads": 4, "kv_heads": 2, "dim": 16}
 
 
 def scores(query, key, bias, query_lengths, key_lengths, options):
@@ -29,7 +29,9 @@ def scores(query, key, bias, query_lengths, key_lengths, options):
     rows, columns = jnp.indices(logits.shape[2:])
     visible = jnp.ones(logits.shape, bool)
     if "CAUSAL" in options["mask_type"].name:
-        visible &= (columns <= rows) & (columns > rows - (options["sliding_window_length"] or 999))
+        visible &= columns <= rows
+    if window := options["sliding_window_length"]:
+        visible &= columns > rows - window
     if query_lengths.size:
         visible &= rows < query_lengths[:, None, None, None]
         visible &= columns < key_lengths[:, None, None, None]
@@ -39,7 +41,8 @@ def scores(query, key, bias, query_lengths, key_lengths, options):
 def widened(kernel):
     def run(*arrays, **options):
         results = kernel(*(array.astype(jnp.float32) for array in arrays), **options)
-        return [x if x.ndim == 3 else x.astype(arrays[0].dtype) for x in results]
+        like = zip(results, arrays, strict=False)
+        return [result if result.ndim == 3 else result.astype(x.dtype) for result, x in like]
 
     return mlir.lower_fun(run)
 
@@ -105,7 +108,7 @@ CASES = {
         "key_value_seq_lengths": [4, 12, 0, 12],
     },
     "a mask with empty rows": SMALL | {"mask": booleans("B1QK", 0.15), "is_causal": True},
-    "the residual's gradient": SMALL | {"return_residual": True},
+    "the residual's gradient": SMALL | {"queries": 12, "return_residual": True},
     "bias": SMALL | {"bias": normal("HQK", "bfloat16")},
     "huge scores": SMALL | {"magnitude": 1e4},
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -104,8 +105,8 @@ def _refuse_mask_and_bias(problem: Problem, operands: Operands) -> str | None:
             continue
         if array.shape[2:] != lengths or is_gathered(array, getattr(problem, f"{name}_rows")):
             return f"it would have to expand the broadcast {name}"
-        if any(length % 2 for length in lengths) or math.prod(array.shape) >= 2**31:
-            return f"it takes a {name} of even lengths and fewer than 2**31 elements"
+        if math.prod(array.shape) >= 2**31:
+            return f"it takes a {name} of fewer than 2**31 elements"
         if problem.window[0] is not None:
             return f"it takes no {name} beside a window"
     if operands.mask is not None and geometry.dtype == jnp.float16:
@@ -124,6 +125,7 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
     reasons = {
         "as separate BSHD arrays": geometry.packed or geometry.layout != "BSHD",
         f"with heads padded to {size}": min(geometry.head_dim, geometry.value_dim) < size,
+        "padded to even lengths, like any mask or bias": _has_odd_length(geometry),
         "with zeros past the lengths": _has_lengths(operands),
     }
     copies = [f"Q, K and V, {reason}" for reason in reasons if reasons[reason]]
@@ -149,7 +151,7 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
         output = jnp.where(empty.swapaxes(1, 2)[..., None], 0, output)
     statistics = jnp.stack([seen.maximum, jnp.where(empty, jnp.inf, log2_total)], axis=2)
     result = Result(
-        call.store(output[..., : problem.geometry.value_dim]),
+        call.store(output),
         residual.swapaxes(1, 2) if problem.return_residual else None,
         statistics if problem.return_statistics else None,
     )
@@ -191,6 +193,16 @@ def _has_lengths(operands: Operands) -> bool:
     return operands.query_lengths is not None or operands.key_lengths is not None
 
 
+def _has_odd_length(geometry: Geometry) -> bool:
+    """When it is differentiated, the binding refuses these, even with no bias."""
+    return bool(geometry.query_length % 2 or geometry.key_length % 2)
+
+
+def _padded(array: Array, multiples: tuple[int, ...]) -> Array:
+    sizes = zip(array.shape, multiples, strict=True)
+    return jnp.pad(array, [(0, -size % multiple) for size, multiple in sizes])
+
+
 def _head_size(geometry: Geometry) -> int:
     """The binding takes one size for all of Q, K and V."""
     return divide_up(max(geometry.head_dim, geometry.value_dim), _HEAD_MULTIPLE) * _HEAD_MULTIPLE
@@ -226,8 +238,7 @@ class _Call:
         return jnp.where(self.valid(lengths, array.shape[1]), array, 0)
 
     def load(self, array: Array, lengths: Integer) -> Array:
-        padding = _head_size(self.problem.geometry) - array.shape[3]
-        return jnp.pad(self.cleared(array, lengths), [(0, 0)] * 3 + [(0, padding)])
+        return _padded(self.cleared(array, lengths), (1, 2, 1, _head_size(self.problem.geometry)))
 
     def store(self, array: Array) -> Array:
         geometry = self.problem.geometry
@@ -238,13 +249,15 @@ class _Call:
         output, pull_back = self._linearise()
         # The binding rounds the residual that it returns, but saves it in float32.
         (residual,) = filter(_is_residual, jax.tree.leaves(pull_back))
-        return output, residual
+        queries, dim = self.problem.geometry.query_length, self.problem.geometry.value_dim
+        return output[:, :queries, :, :dim], residual[..., :queries]
 
     def backward(self, output: Array, residual: Array, d_output: Array) -> Operands:
         geometry, band = self.problem.geometry, self.band
         output, d_output = (
             self.load(geometry.output.read([array]), self.rows) for array in (output, d_output)
         )
+        residual = _padded(residual, (1, 1, 2))
         # With what it saved replaced, the binding's second forward pass is dead code.
         unused, pull_back = self._linearise()
         pull_back = jax.tree.map(
@@ -255,12 +268,14 @@ class _Call:
         parts = geometry.query, geometry.key, geometry.value
         lengths = self.rows, *[select(self.rows > 0, band.columns, 0)] * 2
         d_qkv = [
-            self.store(self.cleared(gradient[..., : part.dim], length))
+            self.store(self.cleared(gradient[:, : part.length, :, : part.dim], length))
             for gradient, part, length in zip(d_qkv, parts, lengths, strict=True)
         ]
         if geometry.packed:
             d_qkv = [jnp.concatenate(d_qkv, axis=geometry.layout.index("H"))]
-        return Operands(tuple(d_qkv), d_bias if "bias" in self.problem.gradients else None)
+        if "bias" not in self.problem.gradients:
+            return Operands(tuple(d_qkv))
+        return Operands(tuple(d_qkv), d_bias[..., : geometry.query_length, : geometry.key_length])
 
     def _linearise(self) -> tuple[Array, Callable]:
         problem, operands, columns = self.problem, self.operands, self.band.columns
@@ -268,21 +283,20 @@ class _Call:
         options: dict[str, Any] = {"scale": problem.scale, "is_causal": right == 0}
         if left is not None:
             options["local_window_size"] = (min(left, geometry.key_length), 0)
-        if _has_lengths(operands):
+        if _has_lengths(operands) or _has_odd_length(geometry):
             # A length of 0 becomes one position, which `load` has cleared.
             for name, length in (("query", self.rows), ("key_value", columns)):
                 at_least_one = jnp.maximum(jnp.int32(length), 1)
                 options[f"{name}_seq_lengths"] = jnp.broadcast_to(at_least_one, geometry.batch)
 
-        def attend(*arrays: Array) -> Array:
-            return jax.nn.dot_product_attention(
-                *arrays, mask=operands.mask, implementation="cudnn", **options
-            )
-
+        bias, mask = jax.tree.map(
+            lambda x: _padded(x, (1, 1, 2, 2)), (operands.bias, operands.mask)
+        )
+        attend = partial(jax.nn.dot_product_attention, mask=mask, implementation="cudnn", **options)
         query = self.load(geometry.query.read(operands.qkv), self.rows)
         key = self.load(geometry.key.read(operands.qkv), columns)
         value = self.load(geometry.value.read(operands.qkv), columns)
-        return jax.vjp(attend, query, key, value, operands.bias)
+        return jax.vjp(attend, query, key, value, bias)
 
 
 def _is_residual(saved: Array) -> bool:
