@@ -68,6 +68,7 @@ def test_traced_indices():
     held = fragment("wgmma", "acc")
     assert jax.jit(held.coordinate)(37, 6) == held.coordinate(37, 6) == (25, 10)
     assert jax.jit(held.owner)(25, 10) == held.owner(25, 10) == (37, 6)
+    assert held.owner(np.uint8(25), np.uint8(10)) == (37, 6)
 
 
 def amd_product(name, a, b, lane, slot):
@@ -190,6 +191,7 @@ def test_a_schedule_prints_skipped_partial_and_full_blocks():
     assert picture(segment_ids=np.int32(np.arange(16) >= 6)) == "#/.. //// ./## ./##"
     by_head = np.arange(16) < np.array([16, 5])[:, None, None]
     assert picture(mask=by_head, batch=1, head=1) == "#/.. #/.. #/.. #/.."
+    assert picture(mask=~np.isin(np.arange(16), [4, 5, 6, 7, 15])) == "#.#/ #.#/ #.#/ #.#/"
 
 
 def test_a_picture_has_the_cells_of_the_grid():

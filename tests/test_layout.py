@@ -82,6 +82,19 @@ def test_traced_and_huge_indices():
     assert Layout.row_major((2**40, 2**40))(2**40 - 1, 5) == 2**80 - 2**40 + 5
 
 
+def test_offsets_never_wrap():
+    assert Layout(16, 2**28)(np.int32([15])) == 15 * 2**28
+    assert Layout((16, 16), (100, 1))(jax.numpy.int8(15), np.uint8(3)) == 1503
+    with pytest.raises(OverflowError, match="do not fit int32"):
+        jax.eval_shape(Layout(16, 2**28), 15)
+
+
+@pytest.mark.parametrize("shape", [[4, 3], (4, 1.5), (4, None)])
+def test_a_shape_is_tuples_of_integers(shape):
+    with pytest.raises(TypeError, match="nested tuples of integers"):
+        Layout(shape)
+
+
 def test_sub_layouts():
     layout = Layout((4, (2, 5)), (2, (1, 8)))
     assert (layout.mode(1), layout.mode(1, 1)) == (Layout((2, 5), (1, 8)), Layout(5, 8))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from rlx_jax.layout.grid import Cell, Drawable, Grid, colour
 from rlx_jax.layout.instruction_sets import Instruction, instructions
-from rlx_jax.layout.nested import Index, Layout
+from rlx_jax.layout.nested import Index, Layout, widened
 
 type Operand = Literal["a", "b", "acc"]
 # A digit of a lane or slot number, the fastest first: its size, and its step in rows and columns.
@@ -55,7 +55,8 @@ class Fragment(Drawable):
     def owner(self, row: Index, column: Index) -> tuple[Index, Index]:
         """The lane and the slot that hold an element; the first lane, if two hold it."""
         _check_range(row=(row, self.shape[0]), column=(column, self.shape[1]))
-        slot, lane = divmod(self._inverse(row * self.shape[1] + column), self.lanes)
+        position = widened(row, self.layout.span) * self.shape[1] + widened(column, self.shape[1])
+        slot, lane = divmod(self._inverse(position), self.lanes)
         return lane, slot
 
     @cached_property

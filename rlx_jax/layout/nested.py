@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from itertools import accumulate
+from numbers import Integral
 from operator import mul
 from typing import Any
 
 import jax
+import numpy as np
 
 from rlx_jax.layout.grid import Cell, Drawable, Grid, colour
 
@@ -84,6 +86,7 @@ class Layout(Drawable):
     def __call__(self, *indices: Index) -> Index:
         """The offset of one index into the whole shape, or of one index per top-level mode."""
         one_mode = isinstance(self.shape, tuple) and self.rank == 1
+        indices = jax.tree.map(lambda index: widened(index, self.span), indices)
         return self._offset(indices[0] if len(indices) == 1 and not one_mode else indices)
 
     def grid(self) -> Grid:
@@ -115,9 +118,25 @@ class Layout(Drawable):
         return offset + index * (leaves[-1][1] if leaves else 0)
 
 
+def widened(index: Index, span: int) -> Index:
+    """`index` in a dtype in which offsets below `span` do not wrap."""
+    if not hasattr(index, "dtype"):
+        return index
+    widest = np.dtype(np.int64)
+    if isinstance(index, jax.Array):
+        widest = np.dtype(np.int64 if index.dtype.itemsize == 8 else np.int32)
+    if span - 1 > np.iinfo(widest).max:
+        raise OverflowError(
+            f"offsets up to {span - 1} do not fit {widest}; pass Python integers or 64-bit indices"
+        )
+    return index if index.dtype == widest else index.astype(widest)
+
+
 def _flatten(shape: Nested) -> tuple[list[int], Any]:
-    """mypy does not always resolve the type of a tree's structure."""
-    return jax.tree.flatten(shape)
+    sizes, nesting = jax.tree.flatten(shape, is_leaf=lambda node: not isinstance(node, tuple))
+    if not all(isinstance(size, Integral) or jax.export.is_symbolic_dim(size) for size in sizes):
+        raise TypeError(f"shape must be an integer or nested tuples of integers, got {shape}")
+    return sizes, nesting
 
 
 def _packed_strides(sizes: list[int]) -> list[int]:

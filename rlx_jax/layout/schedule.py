@@ -12,7 +12,13 @@ from jax.typing import ArrayLike
 from rlx_jax.attention import describe_separate, run_compiled
 from rlx_jax.core.integers import divide_up
 from rlx_jax.core.mask import visible_band
-from rlx_jax.core.schedule import Blocks, band_blocks, mask_blocks, segment_blocks
+from rlx_jax.core.schedule import (
+    Blocks,
+    band_blocks,
+    mask_summary,
+    segment_blocks,
+    summarised_blocks,
+)
 from rlx_jax.layout.grid import Cell, Drawable, Grid
 from rlx_jax.options import Options
 
@@ -29,13 +35,9 @@ class BlockSchedule(Drawable):
 
     def grid(self) -> Grid:
         def cell(row: int, column: int) -> Cell:
-            return (
-                _FULL
-                if self.full[row, column]
-                else _PARTIAL
-                if self.visited[row, column]
-                else _SKIPPED
-            )
+            if not self.visited[row, column]:
+                return _SKIPPED
+            return _FULL if self.full[row, column] else _PARTIAL
 
         title = (
             f"blocks of {self.block[0]} queries x {self.block[1]} keys\n"
@@ -94,10 +96,18 @@ def _blocks(
     if operands.query_segments is not None and operands.key_segments is not None:
         by_segment = segment_blocks(operands.query_segments, operands.key_segments, *block)
         blocks = blocks.intersect(Blocks(*(x[batch] for x in by_segment)))
-    if operands.mask is not None:
-        by_mask = mask_blocks(operands.mask, geometry.key_length, *block)
-        blocks = blocks.intersect(Blocks(*(x[batch % len(x), head % x.shape[1]] for x in by_mask)))
     blocks = Blocks(*(jnp.broadcast_to(x, rows.shape)[:, None] for x in blocks))
-    return (blocks.start <= columns[None]) & (columns[None] < blocks.stop), blocks.is_full(
-        columns[None]
-    )
+    visited = (blocks.start <= columns[None]) & (columns[None] < blocks.stop)
+    full = blocks.is_full(columns[None])
+    if operands.mask is None:
+        return visited, full
+    summary = mask_summary(operands.mask, *block)
+    some, every = (jnp.broadcast_to(x[batch % len(x), head % x.shape[1]], shape) for x in summary)
+    return visited & some, full & _unmasked(some, every)
+
+
+def _unmasked(some: Array, every: Array) -> Array:
+    """The kernels leave out a mask's empty blocks, and spare one run of the others the mask."""
+    order = jnp.argsort(~some, axis=-1)
+    visits = summarised_blocks(*(jnp.take_along_axis(x, order, -1) for x in (some, every)))
+    return some & Blocks(*(x[:, None] for x in visits)).is_full(some.cumsum(-1) - 1)
