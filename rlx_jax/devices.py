@@ -58,13 +58,16 @@ _KNOWN = {"cpu": Device("cpu", "cpu")} | {
 
 
 def _look_up(name: str) -> Device | None:
-    return next((_KNOWN[word] for word in re.split(r"[ -]", name.lower()) if word in _KNOWN), None)
+    words = re.split(r"[ -]", name.lower())
+    return next((_KNOWN[word] for word in words if word in _KNOWN), None)
 
 
 def _named(name: str) -> Device:
     lowered = name.lower()
-    if device := _look_up(_GENERATIONS.get(lowered, name)):
+    if device := _look_up(name):
         return device
+    if generation := _GENERATIONS.keys() & lowered.split():
+        return replace(_KNOWN[_GENERATIONS[min(generation)]], name=name)
     if lowered.startswith("tpu"):
         return Device("tpu", name)
     if re.match(r"amd|rocm|radeon|rdna|gfx\d|mi\d", lowered):

@@ -12,6 +12,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as binding
 from jax.interpreters import mlir
 
+import rlx_jax
 from rlx_jax import devices
 from tests.support.accuracy import assert_accurate
 from tests.support.calls import booleans, normal, random_call
@@ -123,6 +124,40 @@ def test_both_passes_through_the_binding(as_a100, case):
         call.query[row, length:] = call.d_output[row, length:] = np.nan
     assert call.explain(device="A100").implementation == "cudnn"
     assert_accurate(call.run(None), call)
+
+
+def test_vmap_and_second_derivatives(as_a100):
+    x = np.random.default_rng(0).normal(size=(3, 2, 6, 2, 8)).astype(np.float16)
+
+    def curvature(implementation):
+        def loss(x):
+            output = rlx_jax.dot_product_attention(x, x, x, implementation=implementation)
+            return jnp.sin(output.astype(float)).sum()
+
+        return jax.jit(jax.vmap(lambda x: jax.jvp(jax.grad(loss), (x,), (x,))))(x)
+
+    np.testing.assert_allclose(curvature("cudnn"), curvature("reference"), atol=2e-2, rtol=2e-2)
+
+
+REFUSED = {
+    "bfloat16 and float16": {"dtype": "float32"},
+    "up to 128": {"value_dim": 136},
+    "two queries": {"queries": 1, "keys": 8},
+    "reproducible_grad": {"reproducible_grad": True},
+    "softcap, dropout": {"softcap": 5.0, "dropout_rate": 0.1},
+    "not positive": {"scale": -1.0},
+    "query_offset": {"is_causal": True, "query_offset": 1},
+    "end at the query": {"local_window_size": (3, None)},
+    "as many keys": {"local_window_size": (3, 0), "keys": 8},
+    "expand the broadcast mask": {"mask": booleans("B11K")},
+    "float16 mask": {"mask": booleans("QK"), "dtype": "float16"},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_other_calls_run_row_wise(reason):
+    plan = random_call(**SMALL | REFUSED[reason]).explain(device="B200")
+    assert plan.implementation == "xla" and reason in plan.passed_over["cudnn"]
 
 
 def test_lowers_to_both_kernels(as_a100):

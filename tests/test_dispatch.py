@@ -139,6 +139,12 @@ def test_other_gpus_get_no_hopper_kernel_and_one_warning(kernel, kind):
     assert len(caught) == 1 and not kernel.passes
 
 
+def test_a_mesh_of_h100s_sends_no_hopper_kernel_to_amd(kernel):
+    with on_mesh_of("NVIDIA H100", 132), pytest.warns(UserWarning, match="row-wise"):
+        lower(attend, "rocm")
+    assert not kernel.passes
+
+
 @pytest.mark.parametrize(
     ("capabilities", "expected"),
     [(["8.0"], (8, 0)), (["9.0", "9.0"], (9, 0)), (["9.0", "8.6"], None), (["9.0", "10.0"], None)],
@@ -150,6 +156,36 @@ def test_the_gpus_that_are_present(capabilities, expected):
     ]
     context = mock.Mock(avals_in=[], **{"module_context.backend.devices.return_value": gpus})
     assert devices.compiled_for(context, "cuda").compute_capability == expected
+
+
+def test_an_amd_gpu_that_is_present():
+    gpu = mock.Mock(platform="gpu", device_kind="AMD Instinct MI300X", compute_capability="gfx942")
+    assert rlx_jax.explain(X, X, X, device=gpu).device.platform == "rocm"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("hopper, H100, NVIDIA GH200 480GB, sm_90a", "mosaic_gpu"),
+        ("ampere, NVIDIA A100-SXM4-80GB, A10G, RTX 3090, sm_86, sm_87", "cudnn"),
+        ("ada, L4, L40S, NVIDIA GeForce RTX 4090, NVIDIA RTX 6000 Ada Generation", "cudnn"),
+        ("blackwell, B200, GB300, RTX 5090, sm_100, sm_120", "cudnn"),
+        ("T4, V100, sm_75, rocm, AMD Instinct MI300X, MI250, gfx1100, gfx1201, cpu", "xla"),
+    ],
+)
+def test_explain_answers_for_absent_devices(names, expected):
+    x = jax.ShapeDtypeStruct((2, 64, 2, 64), jnp.bfloat16)
+    for name in names.split(", "):
+        assert rlx_jax.explain(x, x, x, device=name).implementation == expected, name
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("rocm", "AMD Instinct MI300X"), ("cuda", "A100")])
+def test_an_export_for_another_gpu_is_plain_stablehlo(platform, kind):
+    gradient = jax.jit(jax.grad(functools.partial(loss, is_causal=True)))
+    x = jax.ShapeDtypeStruct((1, 8192, 2, 64), jnp.bfloat16)
+    with on_mesh_of(kind, 100), pytest.warns(UserWarning, match=f"row-wise on {kind}"):
+        module = jax.export.export(gradient, platforms=[platform])(x).mlir_module()
+    assert "dot_general" in module and "custom_call" not in module
 
 
 def test_a_named_implementation_that_cannot_run_says_why():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.core import softmax
+from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import Logits
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
@@ -29,11 +30,7 @@ def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
 
 
 def may_have_empty_rows(problem: Problem, operands: Operands) -> bool:
-    geometry, (left, right) = problem.geometry, problem.window
-    first, last = problem.query_offset, problem.query_offset + geometry.query_length - 1
-    return (
-        any(array is not None for array in operands._replace(qkv=None, scale=None))  # type: ignore[arg-type]
-        or (right is not None and first + right < 0)
-        or (left is not None and last - left >= geometry.key_length)
-        or (left is not None and right is not None and left + right < 0)
-    )
+    if any(array is not None for array in operands[1:]):  # Any array beside Q, K and V.
+        return True
+    band = visible_band(problem, operands, None)
+    return any(start >= stop for start, stop in map(band.diagonals, (0, band.rows - 1)))
