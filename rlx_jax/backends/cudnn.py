@@ -30,8 +30,8 @@ from rlx_jax.problem import Operands, Problem, Result
 
 _HEAD_MULTIPLE = 8
 _LARGEST_GRID_AXIS = 65_535
-# The binding hides a key by adding -2**41 to its bfloat16 score.
-_HIDDEN_BELOW = -(2.0**40)
+# The binding hides a key by adding this to its score, in a bfloat16 call.
+_HIDDEN = -(2.0**41)
 
 
 def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
@@ -138,7 +138,7 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     output, own = _on_one_device(_Call.forward, call)
     empty = ~call.valid(call.rows, own.shape[2])[:, None, :, 0, 0]
     if operands.mask is not None:
-        empty |= own < _HIDDEN_BELOW
+        empty |= jnp.isclose(own, _HIDDEN)
     unit = pending_unit(problem, operands)
     seen = softmax.RowStatistics(
         jnp.where(empty, 0, own / unit), jnp.where(empty, 0, jnp.ones_like(own))

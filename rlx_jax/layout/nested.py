@@ -122,9 +122,8 @@ def widened(index: Index, span: int) -> Index:
     """`index` in a dtype in which offsets below `span` do not wrap."""
     if not hasattr(index, "dtype"):
         return index
-    widest = np.dtype(np.int64)
-    if isinstance(index, jax.Array):
-        widest = np.dtype(np.int64 if index.dtype.itemsize == 8 else np.int32)
+    is_narrow = isinstance(index, jax.Array) and index.dtype.itemsize < 8
+    widest = "int32" if is_narrow else "int64"
     if span - 1 > np.iinfo(widest).max:
         raise OverflowError(
             f"offsets up to {span - 1} do not fit {widest}; pass Python integers or 64-bit indices"
