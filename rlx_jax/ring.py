@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from rlx_jax import transforms
+from rlx_jax import arguments, indices, transforms
 from rlx_jax.attention import describe_separate, run_compiled
-from rlx_jax.core import dropout
+from rlx_jax.core import dropout, softmax
 from rlx_jax.core.integers import divide_up
-from rlx_jax.merge import merge_attention
+from rlx_jax.core.score import Logits
 from rlx_jax.options import Options
 from rlx_jax.problem import Operands, Problem, Result
 from rlx_jax.transforms.shards import varying_alike
@@ -54,10 +55,6 @@ def ring_attention(
             f"axis_name={axis_name!r} is not a mapped axis here; call ring_attention inside "
             "jax.shard_map over a mesh with that axis"
         ) from None
-    for ids in jax.tree.leaves(options.get("segment_ids")):
-        # Each device would narrow them in its own way.
-        if hasattr(ids, "dtype") and ids.dtype.itemsize > 4:
-            raise ValueError(f"segment_ids in a ring must fit 32 bits, got {ids.dtype}; cast them")
     return run_compiled(_attend, (query, key, value), (axis_name,), options)
 
 
@@ -66,20 +63,23 @@ def _attend(query: Array, key: Array, value: Array, axis_name: Hashable, options
     if lax.axis_size(axis_name) == 1 or call.problem.geometry.is_empty:
         return call.run()
     ring = Ring.of(call.problem, call.operands, axis_name)
-    operands, _ = varying_alike((call.operands, lax.axis_index(axis_name)))
+    # Narrowed ids compare only with those narrowed beside them, so they travel as they came.
+    ids = arguments.segments(options, call.problem.geometry) or (None, None)
+    operands, ids, _ = varying_alike((call.operands, ids, lax.axis_index(axis_name)))
     sequence = call.problem.geometry.layout.index("S")
 
     def pieces(arrays: tuple[Array, ...], segments: Array | None) -> list[Piece]:
         dealt = zip(*(ring.deal(array, sequence) for array in arrays), strict=True)
-        ids = [None] * ring.pieces if segments is None else ring.deal(segments, 1)
-        return list(map(Piece, dealt, ids))
+        dealt_ids = [None] * ring.pieces if segments is None else ring.deal(segments, 1)
+        return list(map(Piece, dealt, dealt_ids))
 
-    outputs, residuals = _around(
+    results = _around(
         ring,
         operands._replace(qkv=(), query_segments=None, key_segments=None),
-        pieces(operands.qkv[:1], operands.query_segments),
-        pieces(operands.qkv[1:], operands.key_segments),
+        pieces(operands.qkv[:1], ids[0]),
+        pieces(operands.qkv[1:], ids[1]),
     )
+    outputs, residuals, _ = map(list, zip(*results, strict=True))
     output = ring.collect(outputs, sequence).reshape(call.storage.output_shape)
     if not call.problem.return_residual:
         return output
@@ -183,10 +183,11 @@ class Ring:
         # Sinks count as keys, so each query meets them once.
         with_sinks = (step == 0) & (pair[1] == 0)
         starts = jnp.stack([query_start, key_start])
+        if queries.segments is not None and keys.segments is not None:
+            query_ids, key_ids = indices.narrow_ids(queries.segments, keys.segments)
+            shared = shared._replace(query_segments=query_ids, key_segments=key_ids)
         operands = shared._replace(
             qkv=queries.arrays + keys.arrays,
-            query_segments=queries.segments,
-            key_segments=keys.segments,
             query_offset=offset + query_start - key_start,
             query_lengths=jax.tree.map(lambda x: x - query_start, shared.query_lengths),
             key_lengths=jax.tree.map(lambda x: x - key_start, shared.key_lengths),
@@ -204,46 +205,72 @@ class Ring:
         return output if self.problem.geometry.layout == "BSHD" else output.swapaxes(1, 2)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _around(
-    ring: Ring, shared: Operands, queries: list[Piece], keys: list[Piece]
-) -> tuple[list[Array], list[Array]]:
-    """The output and the residual of each piece of queries."""
+class Whole(NamedTuple):
+    """The results of one piece of queries on all keys."""
+
+    output: Array
+    residual: Array
+    # The parts' residuals are the logits of a softmax, whose weights are the parts' shares.
+    seen: softmax.RowStatistics
+
+
+def _go_round(ring: Ring, shared: Operands, queries: list[Piece], keys: list[Piece]) -> list[Whole]:
     geometry, dtype = ring.problem.geometry, ring.problem.accumulator_dtype
 
-    def nothing(piece: Piece) -> tuple[Array, Array]:
+    def nothing(piece: Piece) -> tuple[Array, softmax.RowStatistics]:
         zeros = jnp.zeros_like(piece.arrays[0][..., :1], dtype)
-        return zeros.repeat(geometry.value_dim, -1), ring.by_query(zeros)[..., 0] - jnp.inf
+        seen = softmax.RowStatistics.empty(ring.by_query(zeros)[..., 0])
+        return zeros.repeat(geometry.value_dim, -1), seen
+
+    def times(factor: Array, output: Array) -> Array:
+        return ring.by_query(factor[..., None]) * output.astype(dtype)
 
     def turn(state: tuple, step: Array) -> tuple:
         keys, (*merged,) = state
         arriving = ring.shift(keys, 1)  # Nothing below waits for this.
         for row, column in ring.pairs:
             output, residual = ring.attend(step, (row, column), shared, queries[row], keys[column])
-            parts = zip(merged[row], (output.astype(dtype), residual), strict=True)
-            merged[row] = merge_attention(*parts, layout=geometry.layout)
+            total, seen = merged[row]
+            seen, weight, shrink = softmax.absorb(seen, Logits(residual[..., None], 1.0))
+            merged[row] = times(shrink, total) + times(weight[..., 0], output), seen
         return (arriving, merged), None
+
+    def finish(total: Array, seen: softmax.RowStatistics) -> Whole:
+        factor, residual, _ = softmax.finish(seen, 1.0, None)
+        return Whole(times(factor, total).astype(geometry.dtype), residual, seen)
 
     start = (ring.shift(keys, -ring.ahead), list(map(nothing, queries)))
     (_, merged), _ = lax.scan(turn, start, jnp.arange(ring.steps, dtype=jnp.int32))
-    return [x.astype(geometry.dtype) for x, _ in merged], [residual for _, residual in merged]
+    return [finish(*sums) for sums in merged]
+
+
+def _results(wholes: list[Whole]) -> list[Result]:
+    return [Result(whole.output, whole.residual) for whole in wholes]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _around(ring: Ring, shared: Operands, queries: list[Piece], keys: list[Piece]) -> list[Result]:
+    return _results(_go_round(ring, shared, queries, keys))
 
 
 def _around_forward(ring: Ring, *primals: Any) -> tuple[Any, Any]:
     shared, queries, keys = custom_vjp_primal_tree_values(primals)
-    results = _around(ring, shared, queries, keys)
+    wholes = [
+        Whole._make(map(checkpoint_name, whole, transforms.CHECKPOINT_NAMES))
+        for whole in _go_round(ring, shared, queries, keys)
+    ]
     # A gradient that nobody needs could cost the call its kernel.
     moving = jax.tree.map(lambda primal: primal.value if primal.perturbed else None, primals[0])
-    return results, (shared, moving, queries, keys, results)
+    return _results(wholes), (shared, moving, queries, keys, wholes)
 
 
 def _around_backward(ring: Ring, saved: tuple, cotangents: Any) -> tuple:
     """The keys go round again, with their gradients one step behind, and each part is redone."""
-    shared, moving, queries, keys, results = saved
+    shared, moving, queries, keys, wholes = saved
     cotangents = jax.tree.map(
         lambda x, like: jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x,
         cotangents,
-        results,
+        _results(wholes),
     )
 
     def gradients(step: Array, row: int, column: int, keys: Piece) -> tuple:
@@ -253,11 +280,11 @@ def _around_backward(ring: Ring, saved: tuple, cotangents: Any) -> tuple:
             return ring.attend(step, (row, column), moved, *pieces)
 
         part, pull_back = jax.vjp(attend, moving, queries[row].arrays, keys.arrays)
-        whole, cotangent = (Result(x[0][row], x[1][row]) for x in (results, cotangents))
-        return pull_back(_cotangent_of_part(ring, *part, whole, cotangent))
-
-    def add(totals: Any, terms: Any) -> Any:
-        return jax.tree.map(lambda total, term: total + term.astype(total.dtype), totals, terms)
+        gain, cotangent = _cotangent_of_part(ring, *part, wholes[row], cotangents[row])
+        return jax.tree.map(
+            lambda x: x.astype(gain.dtype) / jnp.expand_dims(gain, range(1, x.ndim)),
+            pull_back(cotangent),
+        )
 
     def turn(state: tuple, step: Array) -> tuple:
         keys, (d_shared, (*d_queries,), d_keys) = state
@@ -265,7 +292,7 @@ def _around_backward(ring: Ring, saved: tuple, cotangents: Any) -> tuple:
         for row, column in ring.pairs:
             totals = d_shared, d_queries[row], d_keys[column]
             terms = gradients(step, row, column, keys[column])
-            d_shared, d_queries[row], d_keys[column] = add(totals, terms)
+            d_shared, d_queries[row], d_keys[column] = jax.tree.map(jnp.add, totals, terms)
         return (arriving, (d_shared, d_queries, d_keys)), None
 
     primals = (moving, [piece.arrays for piece in queries], [piece.arrays for piece in keys])
@@ -281,14 +308,29 @@ _around.defvjp(_around_forward, _around_backward, symbolic_zeros=True)
 
 
 def _cotangent_of_part(
-    ring: Ring, output: Array, residual: Array, whole: Any, cotangent: Any
-) -> tuple[Array, Array]:
-    """The transpose of `merge_attention` for one part, which needs none of the others."""
+    ring: Ring, output: Array, residual: Array, whole: Whole, cotangent: Any
+) -> tuple[Array, tuple[Array, Array]]:
+    """A `[B]` gain, and that times the transpose of the merge for one part."""
     dtype, empty = residual.dtype, residual == -jnp.inf
-    share = jnp.exp(jnp.where(empty, 0, residual) - jnp.where(empty, 0, whole.residual))
+    factor = softmax.finish(whole.seen, 1.0, None)[0]
+    share = softmax.exponential(residual - whole.seen.maximum, 1.0) * factor
     d_output = share[..., None] * ring.by_query(cotangent.output).astype(dtype)
-    d_output = jnp.where(empty[..., None], 0, d_output).astype(output.dtype)
+    d_output = jnp.where(empty[..., None], 0, d_output)
+    d_residual = jnp.where(empty, 0, share * cotangent.residual)
+    gain = _gain(output.dtype, d_output, d_residual[..., None])
+    d_output = (d_output * gain[:, None, None, None]).astype(output.dtype)
     # With the rounded cotangent, the part's own output cancels exactly in the backward pass.
     excess = ring.by_query(output.astype(dtype) - whole.output.astype(dtype))
-    d_residual = share * cotangent.residual + (d_output.astype(dtype) * excess).sum(-1)
-    return ring.by_query(d_output), jnp.where(empty, 0, d_residual)
+    d_residual = d_residual * gain[:, None, None] + (d_output.astype(dtype) * excess).sum(-1)
+    return gain, (ring.by_query(d_output), jnp.where(empty, 0, d_residual))
+
+
+def _gain(dtype: Any, *cotangents: Array) -> Array:
+    """The power of two that keeps a share of a small cotangent out of float16's subnormals."""
+    ones = jnp.ones(len(cotangents[0]), cotangents[0].dtype)
+    if dtype != jnp.float16:
+        return ones
+    sizes = [abs(lax.stop_gradient(x)) for x in cotangents]
+    largest = jnp.maximum(*(x.max((1, 2, 3), initial=0, where=jnp.isfinite(x)) for x in sizes))
+    # Up to 2**-6 only, which leaves the gradients room to be millions of times larger.
+    return jnp.ldexp(ones, jnp.clip(-6 - jnp.frexp(largest)[1], 0, 24))

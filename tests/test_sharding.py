@@ -1,5 +1,7 @@
 """Several devices. Their number is fixed when JAX starts, so most of this is other processes."""
 
+import dataclasses
+import functools
 import os
 import socket
 import subprocess
@@ -11,13 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import rlx_jax
 from rlx_jax.attention import describe_separate
 from rlx_jax.core.mask import Band
 from rlx_jax.ring import Ring, ring_attention
 from tests.multi_device.support import AUTO, EXPLICIT, attend, both_passes, placed
+from tests.support.accuracy import assert_accurate
+from tests.support.backends import HOPPER, XLA
+from tests.support.calls import random_call
+from tests.support.quick import quick_compilation  # noqa: F401
+from tests.test_fuse import equations
 from tests.test_transforms import assert_close, normal
 
 NAMES = ("query", "key", "value")
+attend_on_ring = functools.partial(ring_attention, axis_name="ring")
 
 
 def python(*arguments, devices):
@@ -78,48 +87,83 @@ def test_keys_travel_no_further_than_a_window_reaches():
     assert counts.shape == (8, 2) and counts.sum() == 48 * 7 - 21
 
 
-def test_a_ring_refuses_64_bit_segment_ids():
-    def attend(x):
-        return ring_attention(x, x, x, axis_name="ring", segment_ids=np.zeros(4, np.int64))
+def on_ring_of_four(member, *arrays):
+    """Splits the sequence, with `vmap` standing in for the devices."""
 
-    with pytest.raises(ValueError, match=r"segment_ids .* 32 bits, got int64"):
-        jax.vmap(attend, axis_name="ring")(normal(2, 1, 4, 1, 2))
+    def run(*arrays):
+        split = jax.tree.map(lambda x: x.reshape(len(x), 4, -1, *x.shape[2:]), arrays)
+        results = jax.vmap(member, in_axes=1, out_axes=1, axis_name="ring")(*split)
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
+
+    return jax.jit(run)(*arrays)
+
+
+def test_64_bit_segment_ids_keep_their_meaning_round_a_ring():
+    # On its own, each device could keep just the low halves, which are all equal.
+    ids, value = np.array([[1, 0, 1, 2]]) << 32, np.float32([1, 2, 4, 8]).reshape(1, 4, 1, 1)
+    with jax.enable_x64():
+        output = on_ring_of_four(
+            lambda x, ids: attend_on_ring(0 * x, x, x, segment_ids=ids), value, ids
+        )
+    assert output.ravel().tolist() == [2.5, 2, 2.5, 8]
+
+
+def small_cotangent(call):
+    return dataclasses.replace(call, d_output=call.d_output * np.float16(1e-4))
+
+
+RING_CALLS = {
+    "bfloat16": lambda: random_call(512, is_causal=True, return_residual=True),
+    # A part's share of this cotangent is subnormal.
+    "float16": lambda: small_cotangent(random_call(512, dtype="float16")),
+    # The residuals are large, so their rounding must not reach the shares.
+    "float32": lambda: random_call(512, dtype="float32", dim=32, magnitude=6),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [pytest.param(XLA, name, id=name) for name in RING_CALLS]
+    + [pytest.param(HOPPER, x, id=f"{x}-gpu", marks=HOPPER.marks) for x in ("bfloat16", "float16")],
+)
+def test_a_ring_keeps_the_accuracy_rule(backend, name):
+    call = RING_CALLS[name]()
+    options = call.options | {"implementation": backend.implementation}
+
+    def member(qkv, cotangent):
+        result, pull_back = jax.vjp(functools.partial(attend_on_ring, **options), *qkv)
+        return result, pull_back(cotangent), {}
+
+    cotangent = call.d_output if call.d_residual is None else (call.d_output, call.d_residual)
+    results = on_ring_of_four(member, (call.query, call.key, call.value), cotangent)
+    assert_accurate(call.named(results), call, backend.tensor_float)
+
+
+def test_a_checkpoint_policy_spares_a_ring_its_second_forward_round():
+    def rounds(*names):
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        gradient = jax.grad(jax.checkpoint(lambda x: attend_on_ring(x, x, x).sum(), policy=policy))
+        jaxpr = jax.make_jaxpr(lambda x: on_ring_of_four(gradient, x))(normal(1, 4, 1, 2))
+        return sum(equation.primitive.name == "scan" for equation in equations(jaxpr))
+
+    assert (rounds(), rounds(*rlx_jax.CHECKPOINT_NAMES)) == (3, 2)
 
 
 def test_a_ring_needs_a_mapped_axis():
     x = normal(1, 4, 1, 2)
     with pytest.raises(ValueError, match=r"axis_name='ring' .* inside jax\.shard_map"):
-        ring_attention(x, x, x, axis_name="ring")
-
-
-def assert_like_reference(passes, arguments):
-    """To four roundings to bfloat16 of the largest element."""
-    dense = both_passes(lambda x: attend(x, is_causal=True, implementation="reference"))
-    assert_close(jax.jit(passes)(arguments), jax.jit(dense)(jax.device_get(arguments)), 2**-6)
-
-
-def kernel_inputs():
-    return {x: normal(2, 1024, 2, 64, seed=i, dtype=jnp.bfloat16) for i, x in enumerate(NAMES)}
-
-
-@pytest.mark.gpu
-def test_a_ring_of_four_within_one_gpu():
-    def member(arguments):
-        options = {"is_causal": True, "return_residual": True, "implementation": "mosaic_gpu"}
-        return ring_attention(**arguments, axis_name="ring", **options)
-
-    def ring(arguments):
-        split = jax.tree.map(lambda x: x.reshape(2, 4, 256, 2, 64), arguments)
-        results = jax.vmap(both_passes(member), in_axes=1, out_axes=1, axis_name="ring")(split)
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
-
-    assert_like_reference(ring, kernel_inputs())
+        attend_on_ring(x, x, x)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_the_kernels_on_a_mesh_of_one_gpu(kind):
     mesh = jax.make_mesh((1, 1), ("batch", "heads"), (kind, kind))
-    sharded = placed(kernel_inputs(), mesh, dict.fromkeys(NAMES, jax.P("batch", None, "heads")))
-    passes = both_passes(lambda x: attend(x, is_causal=True, implementation="mosaic_gpu"))
-    assert_like_reference(passes, sharded)
+    inputs = {x: normal(2, 1024, 2, 64, seed=i, dtype=jnp.bfloat16) for i, x in enumerate(NAMES)}
+    sharded = placed(inputs, mesh, dict.fromkeys(NAMES, jax.P("batch", None, "heads")))
+    ours, dense = (
+        jax.jit(both_passes(functools.partial(attend, is_causal=True, implementation=name)))
+        for name in ("mosaic_gpu", "reference")
+    )
+    # To four roundings to bfloat16 of the largest element.
+    assert_close(ours(sharded), dense(jax.device_get(inputs)), 2**-6)
