@@ -23,13 +23,17 @@ def attend(problem: Problem, operands: Operands) -> Result:
     if (mesh := explicit.mesh_of(map(jax.typeof, jax.tree.leaves(operands)))) is None:
         return _attend(problem, operands)
     shardings = explicit.like_query(problem, operands.qkv[0], mesh)
-    if _is_dense(problem) or (mesh.auto_axes and not mesh.manual_axes):
+    if not mesh.manual_axes and (_is_dense(problem) or mesh.auto_axes):
         # The compiler divides plain `jnp`, and any call that automatic axes may divide too.
         return jax.sharding.auto_axes(
             partial(_attend, problem), axes=mesh.explicit_axes, out_sharding=shardings
         )(operands)
-    result = _attend(problem, explicit.aligned(problem, operands, mesh))
-    return jax.sharding.reshard(result, shardings)
+    if _is_dense(problem):
+        # Inside `shard_map`, JAX differentiates neither `auto_axes` nor another `shard_map`.
+        operands = jax.sharding.reshard(operands, jax.NamedSharding(mesh, jax.P()))
+    else:
+        operands = explicit.aligned(problem, operands, mesh)
+    return jax.sharding.reshard(_attend(problem, operands), shardings)
 
 
 def _attend(problem: Problem, operands: Operands) -> Result:

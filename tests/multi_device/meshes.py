@@ -123,8 +123,11 @@ def test_second_derivatives_on_a_mixed_mesh():
     assert not moved
 
 
-@pytest.mark.parametrize("other", [None, AUTO, EXPLICIT], ids=["manual", "auto", "explicit"])
-def test_inside_shard_map(other):
+@pytest.mark.parametrize(
+    ("other", "implementation"),
+    [(None, None), (AUTO, None), (EXPLICIT, None), (EXPLICIT, "reference")],
+)
+def test_inside_shard_map(other, implementation):
     names = {"batch"} if other else {"batch", "heads"}
     spec, bias = (P("batch"), P()) if other else (BOTH["query"], P(None, "heads"))
 
@@ -132,6 +135,7 @@ def test_inside_shard_map(other):
         if "implementation" in function.keywords:
             return both_passes(function)
         specs = dict.fromkeys(NAMES, spec) | {"bias": bias}
+        function = functools.partial(function, implementation=implementation)
         layer = jax.shard_map(
             function, mesh=mesh, in_specs=(specs,), out_specs=spec, axis_names=names
         )
