@@ -73,6 +73,22 @@ def test_the_module_draws_new_dropout_in_training_and_none_in_evaluation():
     assert_close(module(X), stock(X, deterministic=True))
 
 
+def test_a_repeated_eager_call_compiles_nothing_more(caplog):
+    module, qkv = built(MultiHeadAttention), normal(B, S, 3, H, D)
+
+    def calls(length):
+        options = {"is_causal": True, "key_value_seq_lengths": np.full(B, length)}
+        module(X, **options)
+        attention_fn(*np.moveaxis(qkv, 2, 0), **options)
+
+    with jax.log_compiles():
+        calls(2)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        calls(3)
+    assert not caplog.text
+
+
 def test_nnx_sows_the_weights():
     def sown(module):
         call = functools.partial(type(module).__call__, decode=False, sow_weights=True)
@@ -138,20 +154,41 @@ def test_on_an_h100_the_kernel_reads_q_k_and_v_where_they_lie():
     assert sorted(read) == ["matmul"] + 4 * ["parameter"]
 
 
-@pytest.mark.parametrize("heads", ["model", None])
-def test_annotations_shard_the_parameters_and_sharded_heads_are_not_joined(heads):
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
-    inputs = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P("data")))
+MESH = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "key_axis"), [("model", 2, "model"), ("model", 1, None), (None, 2, None)]
+)
+def test_annotations_shard_the_parameters_and_sharded_heads_are_not_joined(
+    heads, kv_heads, key_axis
+):
+    inputs = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(MESH, jax.P("data")))
 
     def run(inputs):
         axes = {"head_axis": heads, "feature_axis": "data"}
-        module = MultiHeadAttention(H, F, num_kv_heads=2, rngs=nnx.Rngs(0), **axes)
-        return module(inputs), module.key.kernel[...], module.out.kernel[...]
+        module = MultiHeadAttention(H, F, num_kv_heads=kv_heads, rngs=nnx.Rngs(0), **axes)
+        return module(inputs), *(x.kernel[...] for x in (module.query, module.key, module.out))
 
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(MESH):
         specs = [tuple(array.sharding.spec) for array in jax.eval_shape(run, inputs)]
         assert packed_passes(run, inputs) == [heads is None]
-    assert specs == [("data", None, None), ("data", heads, None), (heads, None, "data")]
+    assert specs[0] == ("data", None, None)
+    assert specs[1:] == [("data", heads, None), ("data", key_axis, None), (heads, None, "data")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"), [({"batch_axis": "data"}, "data"), ({"page_size": 2}, None)]
+)
+def test_the_cache_is_sharded_like_the_heads(settings, rows):
+    def run(inputs):
+        module = MultiHeadAttention(H, F, head_axis="model", rngs=nnx.Rngs(0))
+        module.init_cache(X.shape, **settings)
+        module(inputs, decode=True)
+        return module.cache.get_value().key
+
+    with jax.sharding.use_abstract_mesh(MESH):
+        assert jax.eval_shape(run, X).sharding.spec == jax.P(rows, None, "model", None)
 
 
 def test_a_replaced_projection_is_called():
@@ -217,6 +254,12 @@ def test_from_flax_goes_on_decoding_and_leaves_the_original():
     assert type(stock) is nnx.MultiHeadAttention and module.out is not stock.out
 
 
+def test_from_flax_keeps_the_options_bound_to_attention_fn():
+    function = functools.partial(attention_fn, softcap=0.5, scale=2.0, is_causal=True)
+    module = MultiHeadAttention.from_flax(built(attention_fn=function), options={"scale": 3.0})
+    assert dict(module.options) == {"softcap": 0.5, "scale": 3.0}  # NNX overrides `is_causal`.
+
+
 def test_the_transform_refuses_to_lose_a_modules_random_state():
     module = MultiHeadAttention(H, F, dropout_rate=0.5, rngs=nnx.Rngs(0))
     fused = rlx_jax.fuse_packed_qkv(lambda module, **mode: module(X, **mode))
@@ -237,6 +280,8 @@ BAD = {
     "inputs_v needs inputs_k": lambda: ours()(X, inputs_v=X),
     "needs deterministic": lambda: ours(dropout_rate=0.1)(X),
     "call init_cache": lambda: ours()(X, decode=True),
+    "takes no batch_axis": lambda: ours().init_cache(X.shape, batch_axis="data", page_size=2),
+    "must be an axis of": lambda: ours().init_cache(X.shape, batch_axis="data"),
     "this module has none": lambda: ours()(X, input_positions=np.arange(S)),
     "would be lost": lambda: MultiHeadAttention.from_flax(built(attention_fn=jnp.add)),
     "nnx.MultiHeadAttention itself": lambda: MultiHeadAttention.from_flax(ours()),

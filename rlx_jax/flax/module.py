@@ -1,8 +1,9 @@
 """An NNX attention layer with one fused QKV projection."""
 
-import math
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from rlx_jax.cache import KVCache, PagedKVCache, cached_attention
+from rlx_jax.flax import sharding
 from rlx_jax.flax.function import Settings, attend, attention_fn, check_options
 from rlx_jax.options import Options
 
 # From the query, the key and the queries' positions `[batch...,Sq]` to a new query and key.
 type Hook = Callable[[Array, Array, Array], tuple[Array, Array]]
+_NNX_KEYWORDS = frozenset(inspect.signature(nnx.dot_product_attention).parameters) - {"bias"}
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -45,9 +48,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         if "attention_fn" in kwargs:
             raise TypeError("this module takes no attention_fn; use hook= and options=")
-        if head_axis or feature_axis:
-            kwargs = _annotations(head_axis, feature_axis) | kwargs
         super().__init__(num_heads, in_features, *args, **kwargs)
+        if head_axis or feature_axis:
+            sharding.annotate(self, head_axis, feature_axis, given=kwargs.keys())
         self._extend(hook, options)
 
     def _extend(self, hook: Hook | None, options: Options | None) -> None:
@@ -70,7 +73,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """Takes over the parameters, settings, random state and cache of `module`, left as is."""
         if type(module) is not nnx.MultiHeadAttention:
             raise TypeError(f"from_flax takes an nnx.MultiHeadAttention itself, got {type(module)}")
-        plain = module.attention_fn in (nnx.dot_product_attention, attention_fn)
+        function: Any = module.attention_fn
+        if isinstance(function, functools.partial) and function.func is attention_fn:
+            # NNX passes some keywords itself, so binding those had no effect.
+            bound = {name: x for name, x in function.keywords.items() if name not in _NNX_KEYWORDS}
+            options = cast(Options, bound | dict(options or {}))
+        plain = function in (nnx.dot_product_attention, attention_fn)
         if not plain and hook is None and options is None:
             raise ValueError(
                 f"the module has its own attention_fn, {module.attention_fn}, which would be lost; "
@@ -88,18 +96,29 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return taken
 
     def init_cache(
-        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, **paging: int
+        self,
+        input_shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        *,
+        batch_axis: str | None = None,
+        **paging: int,
     ) -> None:
         """Makes an empty cache for inputs of up to `[B,capacity,features]`.
 
         With `page_size=` or `num_pages=` it is a `PagedKVCache`. `dtype` is by default the
-        module's, or else float32.
+        module's, or else float32. Its heads are sharded like the key projection's, and the rows
+        of a `KVCache` along the mesh axis `batch_axis`.
         """
         if len(input_shape) != 3:
             raise ValueError(f"input_shape must be [B,capacity,features], got {input_shape}")
         sizes = (*input_shape[:2], self.num_kv_heads, self.head_dim)
         kind: Any = PagedKVCache if paging else KVCache
-        self.cache = nnx.Cache(kind.create(*sizes, dtype or self.dtype or jnp.float32, **paging))
+        if paging and batch_axis:
+            raise ValueError("all rows share a paged cache's pool, so it takes no batch_axis")
+        create = functools.partial(
+            kind.create, *sizes, dtype or self.dtype or jnp.float32, **paging
+        )
+        self.cache = nnx.Cache(sharding.placed_cache(create, self.key, batch_axis))
 
     def __call__(  # type: ignore[override]
         self,
@@ -138,7 +157,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             settings = settings._replace(num_kv_heads=self.num_kv_heads)
             attended = attend((self._packed(inputs_q),), bias, mask, settings, chosen, sower)
         else:
-            start = self._stored().lengths if decode else chosen.get("query_offset", 0)
+            start = self._stored().lengths if decode else chosen.get("query_offset")
             qkv = self._separate(inputs, input_positions, start, qkv_sharding)
             if not decode:
                 attended = attend(qkv, bias, mask, settings, chosen, sower)
@@ -146,7 +165,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 raise ValueError("decode takes no sow_weights and no dropout; call eval() first")
             else:
                 attended = self._decode(qkv, bias, mask, chosen)
-        return self.out(attended, out_sharding=out_sharding or _explicit_sharding(inputs_q))
+        out_sharding = out_sharding or sharding.of_output(inputs_q, attended)
+        return self.out(attended, out_sharding=out_sharding)
 
     def _inputs(self, query: Array, key: Array | None, value: Array | None) -> tuple[Array, ...]:
         if key is None and value is not None:
@@ -181,7 +201,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             and not self.normalize_qk
             and all(map(_is_plain_linear, layers))
             and len({(x.dtype, x.precision, x.promote_dtype, x.bias is None) for x in layers}) == 1
-            and not any(_may_shard_heads(layer.kernel[...]) for layer in layers)
+            and not any(sharding.may_shard_heads(layer.kernel[...]) for layer in layers)
         )
 
     def _packed(self, inputs: Array) -> Array:
@@ -199,17 +219,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return packed.reshape(*inputs.shape[:-1], *kernel.shape[1:])
 
     def _separate(
-        self, inputs: tuple[Array, ...], positions: Array | None, start: Any, sharding: Any
+        self, inputs: tuple[Array, ...], positions: Array | None, start: Any, placement: Any
     ) -> tuple[Array, Array, Array]:
         layers = zip((self.query, self.key, self.value), inputs, strict=True)
-        query, key, value = (layer(array, out_sharding=sharding) for layer, array in layers)
+        query, key, value = (layer(array, out_sharding=placement) for layer, array in layers)
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
         if self.hook is not None:
             shape = query.shape[:-2]
             if positions is None:
-                start = jnp.broadcast_to(jnp.asarray(start), shape[:-1])
-                positions = start[..., None] + jax.lax.broadcasted_iota(int, shape, len(shape) - 1)
+                start = jnp.asarray(0 if start is None else start, int)
+                start = jnp.broadcast_to(start, shape[:-1] or (1,)).reshape(*shape[:-1], 1)
+                positions = start + jax.lax.broadcasted_iota(int, shape, len(shape) - 1)
             query, key = self.hook(query, key, jnp.broadcast_to(positions, shape))
         return query, key, value
 
@@ -236,33 +257,8 @@ def _check_call_options(options: dict[str, Any]) -> None:
         raise TypeError(f"{name} is no option here; use the module's dropout_rate, rngs, precision")
 
 
-def _annotations(heads: str | None, features: str | None) -> dict[str, Any]:
-    axes = {
-        "kernel": (features, heads, None),
-        "bias": (heads, None),
-        "out_kernel": (heads, None, features),
-        "out_bias": (None,),
-    }
-    return {f"{name}_metadata": {"out_sharding": spec} for name, spec in axes.items()}
-
-
 def _is_plain_linear(layer: Any) -> bool:
     """A replaced layer or a custom matmul, as for LoRA or quantisation, must itself be called."""
     return type(layer) is nnx.LinearGeneral and not (
         layer.dot_general or layer.dot_general_cls or layer.preferred_element_type
     )
-
-
-def _may_shard_heads(kernel: Array) -> bool:
-    """Joining kernels along a sharded axis would move them between devices."""
-    sharding = jax.typeof(kernel).sharding
-    mesh = sharding.mesh if sharding.mesh.axis_names else jax.sharding.get_abstract_mesh()
-    return sharding.spec[1] is not None or math.prod(map(mesh.shape.get, mesh.auto_axes)) > 1
-
-
-def _explicit_sharding(inputs: Array) -> jax.NamedSharding | None:
-    """A sum over explicitly sharded heads must be told its sharding: that of the input's rows."""
-    sharding = jax.typeof(inputs).sharding
-    if not sharding.mesh.explicit_axes:
-        return None
-    return sharding.update(spec=jax.P(*sharding.spec[:-1]))
