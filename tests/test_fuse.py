@@ -1,5 +1,7 @@
 """`fuse_packed_qkv` fuses the usual spellings, and never changes a result."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -71,6 +73,7 @@ def scanned(qkv):
 FUSED = {
     "indexing": indexed,
     "indexing from the end": lambda x: attend(*(x[..., i, :, :] for i in (-3, -2, -1))),
+    "copies": lambda x: attend(*(x[:, :, i].copy() for i in range(3))),
     "split": lambda x: attend(*(part.squeeze(2) for part in jnp.split(x, 3, axis=2))),
     "unstack": lambda x: attend(*jnp.unstack(x, axis=2)),
     "moveaxis": lambda x: attend(*jnp.moveaxis(x, 2, 0)),
@@ -178,6 +181,22 @@ def test_decorates_a_method():
             return indexed(qkv)
 
     assert packed_passes(Layer(), QKV) == [True]
+    assert [finding.fused for finding in Layer().__call__.report(QKV)] == [True]
+
+
+def test_a_module_that_was_trained_meanwhile_gives_its_new_result():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Module:
+        weight: np.ndarray
+
+        def __call__(self, x):
+            return self.weight * x
+
+    module = Module(np.float32(1))
+    for fused in (fuse_packed_qkv(module), fuse_packed_qkv(module.__call__)):
+        for module.weight in np.float32([2, 3]):
+            assert fused(1) == module.weight
 
 
 def test_options_closures_and_static_arguments_pass_through():
@@ -210,8 +229,9 @@ def test_a_change_to_an_argument_is_refused_and_not_lost():
     def count(state):
         state["calls"] += 1
 
-    with pytest.raises(ValueError, match="changes one of its arguments"):
-        fuse_packed_qkv(count)({"calls": jnp.zeros(())})
+    for change in (count, lambda state: state.update(sown=state["calls"])):
+        with pytest.raises(ValueError, match="changes one of its arguments"):
+            fuse_packed_qkv(change)({"calls": jnp.zeros(())})
 
 
 def test_the_report_says_where():

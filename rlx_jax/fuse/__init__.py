@@ -1,5 +1,6 @@
 """A function transform that makes attention read a hand-sliced QKV projection in place."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -58,22 +59,27 @@ class Fused[**Arguments, Output]:
 
     def __init__(self, function: Callable[Arguments, Output]) -> None:
         functools.update_wrapper(self, function, updated=())
-
-        def run(static: _Static, arrays: list[Any]) -> Output:
-            jaxpr, outputs = _trace(function, static, arrays)
-            return outputs.unflatten(jaxpr_as_fun(_fuse(jaxpr)[0])(*arrays))
-
-        self._function, self._compiled = function, jax.jit(run, static_argnums=0)
+        # A module is read anew at each call, or training it would leave its old parameters here.
+        owner = function.__self__ if isinstance(function, MethodType) else function
+        self._bound: tuple[Any, ...] = () if jax.tree_util.all_leaves([owner]) else (owner,)
+        self._function: Callable[..., Output] = function
+        if self._bound:
+            self._function = getattr(function, "__func__", operator.call)
+        self._compiled = jax.jit(functools.partial(_run, self._function), static_argnums=0)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        return self._compiled(*_Static.split((args, kwargs)))
+        return self._compiled(*_Static.split((self._bound + args, kwargs)))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        method = copy.copy(self)
+        method._bound = (*self._bound, instance)
+        return method
 
     def report(self, *args: Any, **kwargs: Any) -> list[Finding]:
         """A finding for each call on separate Q, K and V. Arrays may be `ShapeDtypeStruct`s."""
-        jaxpr, _ = _trace(self._function, *_Static.split((args, kwargs)))
+        jaxpr, _ = _trace(self._function, *_Static.split((self._bound + args, kwargs)))
         name = getattr(self, "__name__", "function")
         # The innermost function is `dot_product_attention` itself.
         return [
@@ -103,12 +109,18 @@ class _Static(NamedTuple):
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
+def _run(function: Callable, static: _Static, arrays: list[Any]) -> Any:
+    jaxpr, outputs = _trace(function, static, arrays)
+    return outputs.unflatten(jaxpr_as_fun(_fuse(jaxpr)[0])(*arrays))
+
+
 def _trace(function: Callable, static: _Static, arrays: list[Any]) -> tuple[Jaxpr, PyTreeDef]:
     def flat(*arrays: Any) -> Any:
         args, kwargs = static.join(list(arrays))
         before = jax.tree.leaves((args, kwargs))
         outputs = function(*args, **kwargs)
-        if any(map(operator.is_not, before, jax.tree.leaves((args, kwargs)))):
+        after = jax.tree.leaves((args, kwargs))
+        if len(before) != len(after) or any(map(operator.is_not, before, after)):
             raise ValueError(
                 "the function changes one of its arguments, such as a module's random state or "
                 "cache, and under fuse_packed_qkv that change would be lost; return the new state"

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 # They only select and rearrange the elements of their one input.
 PRIMITIVES = frozenset(
-    {"slice", "split", "unstack", "transpose", "squeeze", "reshape", "broadcast_in_dim"}
+    {"slice", "split", "unstack", "transpose", "squeeze", "reshape", "broadcast_in_dim", "copy"}
 )
 
 
@@ -76,7 +76,7 @@ def through(equation: JaxprEqn, view: View) -> Sequence[View | None]:
             return [view.sliced(params["axis"], i, 1).reshaped(x) for i, x in enumerate(shapes)]
         case "transpose":
             return [view.transposed(params["permutation"])]
-        case "squeeze" | "reshape" | "broadcast_in_dim" if _keeps_order(equation):
+        case "squeeze" | "reshape" | "broadcast_in_dim" | "copy" if _keeps_order(equation):
             return [view.reshaped(*shapes)]
     return []
 
