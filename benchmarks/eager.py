@@ -71,7 +71,11 @@ def prepare() -> Callable[[], list[dict[str, Any]]]:
     for ours, _, baseline in calls.values():
         jax.block_until_ready((ours(), baseline()))
     events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+
+    def record(event: str, duration_secs: float, **kwargs: Any) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
 
     def row(name: str, ours: Callable, compared: str, baseline: Callable) -> dict[str, Any]:
         events.clear()

@@ -195,7 +195,7 @@ def main(command_line: list[str]) -> int:
     eager_job = Job("eager", eager.prepare) if "eager" in choices.rows else None
 
     results = {case: job.run(timeout) for case, job in jobs.items()}
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"model": name, "batch": batch} | compare({x: results[name, x] for x in CONTENDERS})
         for name, batch in batches.items()
     ]

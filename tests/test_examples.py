@@ -71,3 +71,9 @@ def test_the_benchmark_gives_all_contenders_the_same_step(name):
 
     stock, *ours = map(signature, modules.CONTENDERS)
     assert ours == [stock, stock]
+
+
+def test_the_benchmark_keeps_the_rest_of_a_row_when_one_case_fails():
+    stock, ours = (modules.Measurement("cpu", seconds, np.ones(2)) for seconds in (3.0, 2.0))
+    row = modules.compare({"Flax": stock, "attention_fn": None, "module": ours})
+    assert (row["attention_fn speed-up"], row["module speed-up"]) == (None, 1.5)
