@@ -23,7 +23,7 @@ KINDS = {
     "float64": ("float64", 128, "default"),
 }
 # The batch and the heads at each length.
-SIZES = {1024: (8, 8), 4096: (2, 8), 32768: (1, 16)}
+SIZES = {1024: (8, 8), 4096: (2, 8), 8192: (1, 8), 32768: (1, 16)}
 PEER = functools.partial(jax.nn.dot_product_attention, implementation="xla")
 OURS = functools.partial(rlx_jax.dot_product_attention, implementation="xla")
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}

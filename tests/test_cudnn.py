@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 import rlx_jax
 from rlx_jax import devices
 from tests.support.accuracy import assert_accurate
+from tests.support.backends import CUDNN
 from tests.support.calls import booleans, normal, random_call
 from tests.support.quick import quick_compilation  # noqa: F401
 
@@ -50,6 +51,7 @@ def widened(kernel):
 
 def forward_kernel(query, key, value, bias, query_lengths, key_lengths, *_, **options):
     logits = scores(query, key, bias, query_lengths, key_lengths, options)
+    logits = jnp.where(logits < -2e38, -jnp.inf, logits)  # As when multiplied by log2(e).
     value = value.repeat(query.shape[2] // value.shape[2], axis=2)
     output = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits), value)
     residual = jax.nn.logsumexp(logits, -1)
@@ -111,6 +113,8 @@ CASES = {
     "a mask with empty rows": SMALL | {"mask": booleans("B1QK", 0.15), "is_causal": True},
     "the residual's gradient": SMALL | {"queries": 12, "return_residual": True},
     "bias": SMALL | {"bias": normal("HQK", "bfloat16")},
+    "a bias of the lowest float": SMALL
+    | {"bias": np.where(np.tri(13, k=8), jnp.finfo("float32").min, 0).astype("float32")},
     "huge scores": SMALL | {"magnitude": 1e4},
 }
 
@@ -172,3 +176,32 @@ def test_training_runs_each_kernel_once():
     function, arguments = random_call().function("cudnn")
     program = jax.jit(function).lower(*arguments).compile().as_text()
     assert program.count('custom_call_target="__cudnn$fmha') == 2
+
+
+HIDDEN_ROWS = np.isin(np.arange(200), [0, 64, 199])[:, None].repeat(200, axis=1)
+ON_HARDWARE = {
+    "a bias that hides rows": {"bias": np.where(HIDDEN_ROWS, -np.inf, 0).astype(jnp.bfloat16)},
+    "a shared bias, odd lengths": {"queries": 197, "keys": 77, "bias": normal("QK", "bfloat16")},
+    "a mask and lengths": {"mask": booleans("B1QK"), "key_value_seq_lengths": [0, 77]},
+    "a window and lengths": {"local_window_size": (30, 0), "key_value_seq_lengths": [200, 77]},
+    "sinks": {"sinks": normal("H"), "is_causal": True},
+    "scores just within the limit": {"magnitude": 35.0},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ON_HARDWARE)
+def test_what_the_conformance_suite_lacks(case):
+    call = random_call(**ON_HARDWARE[case])
+    assert call.explain(device="A100").implementation == "cudnn"
+    CUDNN.check(call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [192, 256])
+def test_low_float16_scores(keys):
+    """A weight of `exp(-residual)` for a key past the end would overflow in float16."""
+    call = random_call(130, keys, dtype="float16", magnitude=0.5)
+    call.query += 2
+    call.key -= 2
+    CUDNN.check(call)

@@ -15,6 +15,7 @@ from rlx_jax.backends.rowwise.tiling import Tiles
 from rlx_jax.devices import H100, Device
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Result
+from tests.support.quick import quick_compilation  # noqa: F401
 
 CPU = Device("cpu", "cpu")
 BATCH, QUERIES, KEYS, HEADS, KV_HEADS = 3, 13, 19, 6, 3
@@ -125,6 +126,24 @@ def test_options_across_ragged_tiles(small_tiles, case):
 def test_unrolled_strips_of_an_accelerator(monkeypatch, options):
     monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 3, 7, KEYS, unrolled=True))
     assert_matches_reference(*describe(**options), device=H100)
+
+
+def test_keys_that_slide_with_a_window(monkeypatch):
+    monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(3, 3, 5, 9, sliding=True))
+    options = {"local_window_size": (3, 1), "query_offset": 10, "return_residual": False}
+    assert_matches_reference(*describe(**options), device=H100)
+
+
+def test_a_window_on_a_gpu_has_no_loop_that_depends_on_data():
+    def attend(x):
+        call = describe_separate(x, x, x, None, None, {"local_window_size": (1000, 24)})
+        tiles = rowwise.strategy(call.problem, call.operands, H100).tiles
+        assert tiles.sliding and tiles.queries + 1024 <= tiles.keys < tiles.queries + 1200
+        return rowwise.forward(call.problem, call.operands, H100)
+
+    assert "while" not in str(
+        jax.make_jaxpr(attend)(jax.ShapeDtypeStruct((1, 20_000, 8, 64), "f2"))
+    )
 
 
 def test_packed_gradient_is_one_array(small_tiles):

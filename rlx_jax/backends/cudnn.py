@@ -29,6 +29,7 @@ from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem, Result
 
 _HEAD_MULTIPLE = 8
+_KEY_TILE = 128
 _LARGEST_GRID_AXIS = 65_535
 # The binding hides a key by adding this to its score, in a bfloat16 call.
 _HIDDEN = -(2.0**41)
@@ -112,8 +113,8 @@ def _refuse_mask_and_bias(problem: Problem, operands: Operands) -> str | None:
     if operands.mask is not None and geometry.dtype == jnp.float16:
         return "its float16 mask lets large scores through"
     if operands.bias is not None:
-        if operands.bias.dtype != geometry.dtype:
-            return "it takes a bias of the query's dtype"
+        if operands.bias.dtype not in (geometry.dtype, jnp.float32):
+            return "it takes a bias in float32 or the query's dtype"
         if operands.mask is not None or _has_lengths(operands):
             return "it takes no bias beside a mask or lengths"
     return None
@@ -125,7 +126,7 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
     reasons = {
         "as separate BSHD arrays": geometry.packed or geometry.layout != "BSHD",
         f"with heads padded to {size}": min(geometry.head_dim, geometry.value_dim) < size,
-        "padded to even lengths, like any mask or bias": _has_odd_length(geometry),
+        "padded to even lengths": geometry.query_length % 2 or geometry.key_length % 2,
         "with zeros past the lengths": _has_lengths(operands),
     }
     copies = [f"Q, K and V, {reason}" for reason in reasons if reasons[reason]]
@@ -155,32 +156,34 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
         residual.swapaxes(1, 2) if problem.return_residual else None,
         statistics if problem.return_statistics else None,
     )
-    return lax.cond(
-        _is_moderate(problem, seen.maximum * unit),
-        lambda: result,
-        lambda: rowwise.forward(problem, operands, device),
-    )
+    if operands.bias is None:
+        return result
+    # A row whose bias is all the lowest float overflows, and comes out as if it were empty.
+    by_rows = partial(rowwise.forward, problem, operands, device, frugal=True)
+    return lax.cond(_is_moderate(problem, own), lambda: result, by_rows)
 
 
 def backward(
     problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
-    def by_rows() -> Operands:
-        return rowwise.backward(problem, operands, device, result, cotangent)
-
-    if cotangent.residual is not None:  # cuDNN has no place for it.
-        return by_rows()
     assert result.statistics is not None
     maximum, log2_total = result.statistics[:, :, 0], result.statistics[:, :, 1]
-    empty = log2_total == jnp.inf
     residual = maximum * pending_unit(problem, operands) + log2_total / softmax.LOG2_E
-    residual = jnp.where(empty, 0, residual)
-    call = _Call(problem, operands)
+    residual = jnp.where(log2_total == jnp.inf, 0, residual)
+    bias = operands.bias if "bias" in problem.gradients else None
 
-    def by_cudnn() -> Operands:
+    def from_residual() -> Operands:
+        # cuDNN takes no cotangent of the residual, and gets a float32 bias's gradient wrong.
+        if cotangent.residual is not None or (bias is not None and bias.dtype == jnp.float32):
+            return rowwise.backward(problem, operands, device, result, cotangent)
+        call = _Call(problem, operands)
         return _on_one_device(_Call.backward, call, result.output, residual, cotangent.output)
 
-    return lax.cond(_is_moderate(problem, residual), by_cudnn, by_rows)
+    def afresh() -> Operands:
+        saved = rowwise.forward(problem, operands, device, frugal=True)
+        return rowwise.backward(problem, operands, device, saved, cotangent, frugal=True)
+
+    return lax.cond(_is_moderate(problem, residual), from_residual, afresh)
 
 
 def _is_moderate(problem: Problem, residual: Array) -> Array:
@@ -191,11 +194,6 @@ def _is_moderate(problem: Problem, residual: Array) -> Array:
 
 def _has_lengths(operands: Operands) -> bool:
     return operands.query_lengths is not None or operands.key_lengths is not None
-
-
-def _has_odd_length(geometry: Geometry) -> bool:
-    """When it is differentiated, the binding refuses these, even with no bias."""
-    return bool(geometry.query_length % 2 or geometry.key_length % 2)
 
 
 def _padded(array: Array, multiples: tuple[int, ...]) -> Array:
@@ -238,6 +236,7 @@ class _Call:
         return jnp.where(self.valid(lengths, array.shape[1]), array, 0)
 
     def load(self, array: Array, lengths: Integer) -> Array:
+        """When it is differentiated, the binding refuses odd lengths, even with no bias."""
         return _padded(self.cleared(array, lengths), (1, 2, 1, _head_size(self.problem.geometry)))
 
     def store(self, array: Array) -> Array:
@@ -283,7 +282,8 @@ class _Call:
         options: dict[str, Any] = {"scale": problem.scale, "is_causal": right == 0}
         if left is not None:
             options["local_window_size"] = (min(left, geometry.key_length), 0)
-        if _has_lengths(operands) or _has_odd_length(geometry):
+        # Unless given lengths, cuDNN lets the keys that fill its last tile overflow in dQ.
+        if _has_lengths(operands) or geometry.query_length % 2 or geometry.key_length % _KEY_TILE:
             # A length of 0 becomes one position, which `load` has cleared.
             for name, length in (("query", self.rows), ("key_value", columns)):
                 at_least_one = jnp.maximum(jnp.int32(length), 1)

@@ -32,10 +32,15 @@ class _Rows(NamedTuple):
 
 
 def backward(
-    problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
+    problem: Problem,
+    operands: Operands,
+    device: Device,
+    result: Result,
+    cotangent: Result,
+    frugal: bool = False,
 ) -> Operands:
-    """Differentiable in forward mode."""
-    walk = Walk(problem, operands, device)
+    """Differentiable in forward mode. `frugal` asks for small tiles."""
+    walk = Walk(problem, operands, device, frugal)
 
     def step(strip: Strip, sums: Operands) -> Operands:
         if (keys := walk.whole_rows(strip)) is None:

@@ -15,10 +15,10 @@ from rlx_jax.problem import Operands, Problem, Result
 type _Partial = tuple[softmax.RowStatistics, Array]
 
 
-def forward(problem: Problem, operands: Operands, device: Device) -> Result:
-    """Differentiable in forward mode."""
+def forward(problem: Problem, operands: Operands, device: Device, frugal: bool = False) -> Result:
+    """Differentiable in forward mode. `frugal` asks for small tiles."""
     geometry, dtype = problem.geometry, problem.accumulator_dtype
-    walk = Walk(problem, operands, device)
+    walk = Walk(problem, operands, device, frugal)
 
     def step(strip: Strip, result: Result) -> Result:
         output, residual, statistics = _attend(walk, strip)

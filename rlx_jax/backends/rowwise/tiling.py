@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import is_gathered
 from rlx_jax.core.integers import clamp, divide_up
 from rlx_jax.devices import Device
@@ -18,6 +19,8 @@ class Tiles(NamedTuple):
     keys: int
     # Each block of queries is traced apart, and meets just the keys of its band, all at once.
     unrolled: bool = False
+    # Each block of queries meets one block of keys, which moves along with a window.
+    sliding: bool = False
 
 
 class _Limits(NamedTuple):
@@ -27,6 +30,7 @@ class _Limits(NamedTuple):
     shortest_side: int
     longest_side: int
     unrolled_length: int  # The greatest length at which a static band is unrolled.
+    kept_bytes: int = 0  # Of the weights that a call with no loop keeps for its backward pass.
 
 
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
@@ -43,29 +47,63 @@ _ACCELERATOR = _Limits(
     unlooped_elements=2**27,
     fewest_scores=2**24,
     shortest_side=1024,
-    longest_side=2**15,
+    longest_side=8192,
     unrolled_length=4096,
+    kept_bytes=2**29,
+)
+# For a branch that seldom runs, but whose memory and compile time are always spent.
+_FRUGAL = _Limits(
+    elements=2**23,
+    unlooped_elements=0,
+    fewest_scores=2**22,
+    shortest_side=256,
+    longest_side=2048,
+    unrolled_length=0,
 )
 
 
-def choose_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
+def choose_tiles(
+    problem: Problem, operands: Operands, device: Device, frugal: bool = False
+) -> Tiles:
     geometry = problem.geometry
-    limits = _CPU if device.platform == "cpu" else _ACCELERATOR
+    limits = _CPU if device.platform == "cpu" else _FRUGAL if frugal else _ACCELERATOR
     side, keys, unrolled = _sides(problem, operands, limits)
     dims = geometry.head_dim + geometry.value_dim
     per_query = geometry.group * (keys + dims)
     queries = _even(geometry.query_length, min(side, limits.elements // per_query))
-    per_head = queries * per_query + keys * dims
+    sliding = None
+    if device.platform != "cpu" and not unrolled and _is_static(operands):
+        sliding = _sliding_keys(problem, queries, limits)
+        keys = sliding or keys
+    per_head = queries * geometry.group * (keys + dims) + keys * dims
     head_count, all_heads = limits.elements // per_head, geometry.batch * geometry.num_kv_heads
     whole_heads = unrolled or (queries, keys) == (geometry.query_length, geometry.key_length)
-    if whole_heads and all_heads * per_head <= limits.unlooped_elements:
+    is_small = all_heads * per_head <= limits.unlooped_elements
+    if whole_heads and (is_small or _keeps_weights(problem, operands, device, limits)):
         head_count = all_heads
     kv_heads = _even(geometry.num_kv_heads, head_count)
     batch = _even(geometry.batch, head_count // geometry.num_kv_heads)
     bias = operands.bias
     if problem.reproducible_grad and bias is not None and is_gathered(bias, problem.bias_rows):
         batch = 1  # A scatter adds the batch rows that share a bias in no fixed order.
-    return Tiles(batch, kv_heads, queries, keys, unrolled)
+    return Tiles(batch, kv_heads, queries, keys, unrolled, sliding is not None)
+
+
+def _keeps_weights(problem: Problem, operands: Operands, device: Device, limits: _Limits) -> bool:
+    """Whether it is worth the memory to spare the backward pass a matmul and a softmax."""
+    geometry = problem.geometry
+    scores = geometry.batch * geometry.num_heads * geometry.query_length * geometry.key_length
+    fit = scores * max(geometry.dtype.itemsize, 2) <= limits.kept_bytes
+    return fit and bool(problem.gradients) and whole_rows.suits(problem, operands, device)
+
+
+def _sliding_keys(problem: Problem, queries: int, limits: _Limits) -> int | None:
+    """All that `queries` see through a window. A loop over fewer would wait for the host."""
+    left, right = problem.window
+    if left is None or right is None:
+        return None
+    keys = divide_up(max(queries + left + right, 1), 128) * 128
+    return keys if keys < min(problem.geometry.key_length, limits.longest_side + 1) else None
 
 
 def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int, bool]:
@@ -74,8 +112,7 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     queries, keys = geometry.query_length, geometry.key_length
     all_heads = geometry.batch * geometry.num_heads
     fewest_per_head = limits.fewest_scores // all_heads
-    static = operands.query_offset is None and operands.query_positions is None
-    if banded and static and max(queries, keys) <= limits.unrolled_length:
+    if banded and _is_static(operands) and max(queries, keys) <= limits.unrolled_length:
         # Four blocks skip three eighths of a causal square. More would mostly add compile time.
         return max(queries // 4, fewest_per_head // keys, 64), keys, True
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
@@ -92,6 +129,10 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     if _is_cache(operands):  # Loading counts as work too, which keeps the unused part short.
         per_key += geometry.head_dim // (4 * geometry.group)
     return rows, _even(keys, max(side, fewest_per_head // per_key)), False
+
+
+def _is_static(operands: Operands) -> bool:
+    return operands.query_offset is None and operands.query_positions is None
 
 
 def _is_cache(operands: Operands) -> bool:

@@ -11,7 +11,7 @@ from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import Span, take
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.tiling import choose_tiles
-from rlx_jax.core.integers import Integer, divide_up, split
+from rlx_jax.core.integers import Integer, divide_up, minimum, split
 from rlx_jax.core.mask import Interval, query_bounds, visible_band
 from rlx_jax.core.schedule import band_blocks, bounds_blocks, mask_blocks, segment_blocks
 from rlx_jax.devices import Device
@@ -19,13 +19,13 @@ from rlx_jax.problem import Operands, Problem
 
 
 class Walk:
-    def __init__(self, problem: Problem, operands: Operands, device: Device) -> None:
+    def __init__(self, problem: Problem, operands: Operands, device: Device, frugal: bool) -> None:
         self._call = problem, operands, device
         self._problem = problem
-        self._tiles = tiles = choose_tiles(problem, operands, device)
+        self._tiles = tiles = choose_tiles(problem, operands, device, frugal)
         key_length = problem.geometry.key_length
         self.query_blocks = divide_up(problem.geometry.query_length, tiles.queries)
-        self._key_blocks = divide_up(key_length, tiles.keys)
+        self._key_blocks = 1 if tiles.sliding else divide_up(key_length, tiles.keys)
         self._by_bounds = self._by_segments = self._by_mask = None
         if self._key_blocks == 1:
             return
@@ -75,9 +75,12 @@ class Walk:
         if self._key_blocks > 1:
             return None
         length = self._problem.geometry.key_length
-        if not self._tiles.unrolled:
+        if not (self._tiles.unrolled or self._tiles.sliding):
             return Span(0, length)
         band, (first, size, _) = visible_band(self._problem, Operands(()), ...), strip.queries
+        if self._tiles.sliding:
+            keys = self._tiles.keys
+            return Span(minimum(band.diagonals(first).start, length - keys), keys)
         start = min(band.diagonals(first).start, length - 1)
         return Span(start, max(band.diagonals(first + size - 1).stop - start, 1))
 
