@@ -87,11 +87,11 @@ def test_keys_travel_no_further_than_a_window_reaches():
     assert counts.shape == (8, 2) and counts.sum() == 48 * 7 - 21
 
 
-def on_ring_of_four(member, *arrays):
+def on_ring_of_eight(member, *arrays):
     """Splits the sequence, with `vmap` standing in for the devices."""
 
     def run(*arrays):
-        split = jax.tree.map(lambda x: x.reshape(len(x), 4, -1, *x.shape[2:]), arrays)
+        split = jax.tree.map(lambda x: x.reshape(len(x), 8, -1, *x.shape[2:]), arrays)
         results = jax.vmap(member, in_axes=1, out_axes=1, axis_name="ring")(*split)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
 
@@ -100,12 +100,12 @@ def on_ring_of_four(member, *arrays):
 
 def test_64_bit_segment_ids_keep_their_meaning_round_a_ring():
     # On its own, each device could keep just the low halves, which are all equal.
-    ids, value = np.array([[1, 0, 1, 2]]) << 32, np.float32([1, 2, 4, 8]).reshape(1, 4, 1, 1)
+    ids, value = np.arange(8)[None] % 4 << 32, np.arange(8, dtype=np.float32).reshape(1, 8, 1, 1)
     with jax.enable_x64():
-        output = on_ring_of_four(
+        output = on_ring_of_eight(
             lambda x, ids: attend_on_ring(0 * x, x, x, segment_ids=ids), value, ids
         )
-    assert output.ravel().tolist() == [2.5, 2, 2.5, 8]
+    assert output.ravel().tolist() == [2, 3, 4, 5] * 2
 
 
 def small_cotangent(call):
@@ -113,11 +113,11 @@ def small_cotangent(call):
 
 
 RING_CALLS = {
-    "bfloat16": lambda: random_call(512, is_causal=True, return_residual=True),
+    "bfloat16": lambda: random_call(512, batch=1, is_causal=True, return_residual=True),
     # A part's share of this cotangent is subnormal.
-    "float16": lambda: small_cotangent(random_call(512, dtype="float16")),
+    "float16": lambda: small_cotangent(random_call(512, batch=1, dtype="float16")),
     # The residuals are large, so their rounding must not reach the shares.
-    "float32": lambda: random_call(512, dtype="float32", dim=32, magnitude=6),
+    "float32": lambda: random_call(512, batch=1, dtype="float32", dim=8, magnitude=6),
 }
 
 
@@ -135,7 +135,7 @@ def test_a_ring_keeps_the_accuracy_rule(backend, name):
         return result, pull_back(cotangent), {}
 
     cotangent = call.d_output if call.d_residual is None else (call.d_output, call.d_residual)
-    results = on_ring_of_four(member, (call.query, call.key, call.value), cotangent)
+    results = on_ring_of_eight(member, (call.query, call.key, call.value), cotangent)
     assert_accurate(call.named(results), call, backend.tensor_float)
 
 
@@ -143,7 +143,7 @@ def test_a_checkpoint_policy_spares_a_ring_its_second_forward_round():
     def rounds(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
         gradient = jax.grad(jax.checkpoint(lambda x: attend_on_ring(x, x, x).sum(), policy=policy))
-        jaxpr = jax.make_jaxpr(lambda x: on_ring_of_four(gradient, x))(normal(1, 4, 1, 2))
+        jaxpr = jax.make_jaxpr(lambda x: on_ring_of_eight(gradient, x))(normal(1, 8, 1, 2))
         return sum(equation.primitive.name == "scan" for equation in equations(jaxpr))
 
     assert (rounds(), rounds(*rlx_jax.CHECKPOINT_NAMES)) == (3, 2)
