@@ -98,27 +98,20 @@ def segment_blocks(
 
     One range would not do: a block that ends in padding with the id 0 would overlap all others.
     """
+    ranges = _id_ranges(row_ids, block_rows), _id_ranges(column_ids, block_columns)
+    return _compared(_compare_ids, *ranges)
 
-    def compare(rows: list[_Range], columns: list[_Range]) -> tuple[Array, Array]:
-        overlaps = (
-            (row.lowest <= column.highest) & (column.lowest <= row.highest)
-            for row, column in itertools.product(rows, columns)
-        )
-        same = (end == rows[0].lowest for end in jax.tree.leaves((rows, columns)))
-        return reduce(operator.or_, overlaps), reduce(operator.and_, same)
 
-    def ranges(ids: Array, block: int) -> list[_Range]:
-        ids = _blocked(ids, 1, block)
-        first, last = ids[..., :1], ids[..., -1:]
-        between = (ids != first) & (ids != last)
-        # Where no id lies between, the first stands in.
-        lowest = ids.min(-1, where=between, initial=jnp.iinfo(ids.dtype).max)
-        highest = ids.max(-1, where=between, initial=jnp.iinfo(ids.dtype).min)
-        first, last, some = first[..., 0], last[..., 0], lowest <= highest
-        inner = _Range(jnp.where(some, lowest, first), jnp.where(some, highest, first))
-        return [_Range(first, first), _Range(last, last), inner]
-
-    return _compared(compare, ranges(row_ids, block_rows), ranges(column_ids, block_columns))
+def segment_overlaps(
+    row_ids: Int32[Array, "batch rows"],
+    column_ids: Int32[Array, "batch columns"],
+    block_rows: int,
+    block_columns: int,
+) -> Bool[Array, "batch row_blocks column_blocks"]:
+    """False where two blocks share no id, judged as in `segment_blocks`."""
+    rows = jax.tree.map(lambda x: x[:, :, None], _id_ranges(row_ids, block_rows))
+    columns = jax.tree.map(lambda x: x[:, None], _id_ranges(column_ids, block_columns))
+    return _compare_ids(rows, columns)[0]
 
 
 def bounds_blocks(
@@ -161,6 +154,27 @@ def mask_blocks(
     some, every = mask_summary(mask, block_rows, block_columns)
     shape = (*some.shape[:3], divide_up(columns, block_columns))
     return summarised_blocks(jnp.broadcast_to(some, shape), jnp.broadcast_to(every, shape))
+
+
+def _id_ranges(ids: Array, block: int) -> list[_Range]:
+    ids = _blocked(ids, 1, block)
+    first, last = ids[..., :1], ids[..., -1:]
+    between = (ids != first) & (ids != last)
+    lowest = ids.min(-1, where=between, initial=jnp.iinfo(ids.dtype).max)
+    highest = ids.max(-1, where=between, initial=jnp.iinfo(ids.dtype).min)
+    first, last, some = first[..., 0], last[..., 0], lowest <= highest
+    # Where no id lies between, the first stands in.
+    inner = _Range(jnp.where(some, lowest, first), jnp.where(some, highest, first))
+    return [_Range(first, first), _Range(last, last), inner]
+
+
+def _compare_ids(rows: list[_Range], columns: list[_Range]) -> tuple[Array, Array]:
+    overlaps = (
+        (row.lowest <= column.highest) & (column.lowest <= row.highest)
+        for row, column in itertools.product(rows, columns)
+    )
+    same = (end == rows[0].lowest for end in jax.tree.leaves((rows, columns)))
+    return reduce(operator.or_, overlaps), reduce(operator.and_, same)
 
 
 def _compared(
