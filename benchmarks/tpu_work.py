@@ -7,14 +7,14 @@ matmuls are evaluated at every grid point. What XLA does around the kernels is n
 import argparse
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 from tabulate import tabulate
 
 from benchmarks.contenders import OURS, pass_function
@@ -151,7 +151,8 @@ def workload_work(
 def compare(workload: Workload, pass_name: Pass, device: str) -> tuple[Work, Work | None]:
     """Ours, and splash's least of each count over its two backward passes, in our blocks."""
     ours = workload_work(workload, pass_name, device)
-    blocks = {"forward": _block(ours.launches[0][0]), "backward": _block(ours.launches[-1][0])}
+    first, last = ours.launches[0][0], ours.launches[-1][0]
+    blocks = {"forward": score_block(first), "backward": score_block(last)}
     try:
         theirs = [
             workload_work(workload, pass_name, device, "splash", fused=fused, **blocks)
@@ -162,10 +163,15 @@ def compare(workload: Workload, pass_name: Pass, device: str) -> tuple[Work, Wor
     return ours, Work(min(work.flops for work in theirs), min(work.bytes for work in theirs))
 
 
-def _block(launch: Any) -> tuple[int, ...]:
-    """Its queries and keys, from its first two inputs."""
-    inputs = launch.params["grid_mapping"].block_mappings[:2]
-    return tuple(each.block_aval.shape[-2] for each in inputs)
+def score_block(launch: Any) -> tuple[int, ...]:
+    """Its queries and keys, from the result of its first matmul."""
+
+    def matmuls(jaxpr: Any) -> Iterator[Any]:
+        yield from (each for each in jaxpr.eqns if each.primitive.name == "dot_general")
+        for inner in subjaxprs(jaxpr):
+            yield from matmuls(inner)
+
+    return next(matmuls(launch.params["jaxpr"])).outvars[0].aval.shape
 
 
 def main(command: Sequence[str] | None = None) -> None:

@@ -3,17 +3,19 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
 import rlx_jax
+from rlx_jax.backends.tpu.splash_peer import splash_attention
+from rlx_jax.devices import Device
 from rlx_jax.timing import measure
 
 # Absolute and relative, for standard normal inputs. Accelerators round float32 operands.
-_TOLERANCES = {"cpu": 1e-4, "gpu": 5e-3, "tpu": 3e-2}
+_TOLERANCES = {"cpu": 1e-4, "gpu": 5e-3, "tpu": 5e-3}
 _BFLOAT16_TOLERANCE = 3e-2
 
 
@@ -50,15 +52,29 @@ def run_example(example: Example) -> bool:
     is_right = _check(output, jax.jit(reference)(*(x.astype("float32") for x in arrays)))
 
     print(f"{'rlx_jax':<16}{seconds * 1e6:.1f} us")
-    has_cudnn = example.dtype == "bfloat16" and (plan.device.compute_capability or (0,)) >= (8,)
-    for name in ("xla", "cudnn") if has_cudnn else ("xla",):
-        peer = functools.partial(_jax_nn, is_causal=example.is_causal, implementation=name)
-        _, peer_seconds = measure(jax.jit(peer), *arrays)
+    for name, peer in peers(example, plan.device).items():
+        try:
+            _, peer_seconds = measure(jax.jit(functools.partial(_unpacked, peer)), *arrays)
+        except NotImplementedError as error:
+            print(f"{name:<16}{error}")
+            continue
         print(
-            f"{'jax.nn ' + name:<16}{peer_seconds * 1e6:.1f} us; "
+            f"{name:<16}{peer_seconds * 1e6:.1f} us; "
             f"rlx_jax runs at {peer_seconds / seconds:.2f}x its speed"
         )
     return is_right
+
+
+def peers(example: Example, device: Device) -> dict[str, Callable]:
+    """Functions of the query, key and value, by name."""
+    found: dict[str, Callable] = {
+        "jax.nn xla": functools.partial(jax.nn.dot_product_attention, implementation="xla")
+    }
+    if example.dtype == "bfloat16" and (device.compute_capability or (0,)) >= (8,):
+        found["jax.nn cudnn"] = functools.partial(found["jax.nn xla"], implementation="cudnn")
+    if device.platform == "tpu":
+        found["splash"] = splash_attention
+    return {name: functools.partial(x, is_causal=example.is_causal) for name, x in found.items()}
 
 
 def _check(output: jax.Array, expected: jax.Array) -> bool:
@@ -75,9 +91,8 @@ def _check(output: jax.Array, expected: jax.Array) -> bool:
     return True
 
 
-def _jax_nn(*arrays: jax.Array, **options: Any) -> jax.Array:
-    query, key, value = jnp.unstack(arrays[0], axis=2) if len(arrays) == 1 else arrays
-    return jax.nn.dot_product_attention(query, key, value, **options)
+def _unpacked(attention: Callable, *arrays: jax.Array) -> jax.Array:
+    return attention(*(jnp.unstack(arrays[0], axis=2) if len(arrays) == 1 else arrays))
 
 
 def main() -> int:

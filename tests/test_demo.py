@@ -1,13 +1,17 @@
 """`python -m rlx_jax`, and the timer that it shares with the benchmark."""
 
+import functools
 from unittest import mock
 
+import chex
 import jax
 import pytest
 
 import rlx_jax
 from rlx_jax import __main__ as demo
 from rlx_jax import timing
+from rlx_jax.devices import Device
+from tests.support.tpu import CHIP, interpret_tpu
 
 EEG_DINO = demo.examples()[0]
 SMALL_LLM = demo.Example("LLM", [(1, 24, h, 16) for h in (4, 2, 2)], "bfloat16", is_causal=True)
@@ -20,6 +24,32 @@ def test_demo_prints_the_plan_the_error_and_both_times(monkeypatch, capsys):
     assert "[1, 191, 3, 8, 25]" in printed
     for title in ("\nimplementation ", "from the reference: ok", "\nrlx_jax ", "\njax.nn xla "):
         assert printed.count(title) == 2
+
+
+def test_demo_on_a_tpu_times_splash_where_it_can_run(monkeypatch, capsys):
+    tpu = functools.partial(rlx_jax.explain, device=CHIP)
+    outputs = []
+
+    def once(function, *arrays):
+        outputs.append(jax.block_until_ready(function(*arrays)))
+        return outputs[-1], 1.0
+
+    monkeypatch.setattr(rlx_jax, "explain", tpu)
+    monkeypatch.setattr(demo, "measure", once)
+    with interpret_tpu(cores=1):
+        assert demo.run_example(demo.Example("", [(1, 128, 3, 1, 128)], "float32", True))
+    printed = capsys.readouterr().out
+    assert all(title in printed for title in ("mosaic_tpu on", "\njax.nn xla ", "\nsplash "))
+    ours, xla, splash = outputs
+    chex.assert_trees_all_close(ours, xla, splash, atol=1e-5)
+
+
+def test_demo_says_why_a_peer_cannot_run(monkeypatch, capsys):
+    splash = demo.peers(SMALL_LLM, Device("tpu", CHIP))["splash"]
+    monkeypatch.setattr(demo, "peers", lambda *_: {"splash": splash})
+    monkeypatch.setattr(rlx_jax, "dot_product_attention", lambda query, *_, **__: query)
+    assert demo.run_example(SMALL_LLM)
+    assert "splash          does not support lengths" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("fault", [0.5, float("nan")])

@@ -21,7 +21,7 @@ from rlx_jax.backends.tpu import tiles
 from rlx_jax.devices import Device
 from tests import test_conformance, test_sweep
 from tests.support.backends import TPU
-from tests.support.calls import normal, random_call
+from tests.support.calls import normal, patches, random_call
 from tests.support.tpu import CHIP, interpret_tpu, interpret_tpu_in_small_tiles
 
 slow = pytest.mark.tpu_suite
@@ -75,6 +75,12 @@ def test_a_mask_with_holes_and_empty_blocks():
     )
 
 
+@slow
+def test_segment_ids_that_leave_holes_beside_a_mask():
+    ids = np.array([[7, 3, 7, 3, 7], [1, 1, 2, 1, 2]], np.int32).repeat(128, 1)[:, :600]
+    TPU.check(random_call(600, heads=1, segment_ids=ids, mask=patches("11QK")))
+
+
 def test_ragged_sequences_of_unequal_lengths():
     offsets = np.array([0, 0, 140, 150]), np.array([0, 20, 170, 250])
     arrays = [draw(160, 1, 16), draw(256, 1, 16, seed=1), draw(256, 1, 16, seed=2)]
@@ -90,21 +96,25 @@ def test_ragged_sequences_of_unequal_lengths():
 
 
 @pytest.mark.parametrize(
-    ("page_size", "queries"),
-    [(None, 1), (48, 3), pytest.param(16, 1, marks=slow), pytest.param(256, 140, marks=slow)],
+    ("page_size", "queries", "dim"),
+    [
+        (None, 1, 64),
+        (48, 3, 128),  # Few queries read heads of 128 as they are stored.
+        *(pytest.param(*x, marks=slow) for x in [(None, 1, 128), (16, 1, 64), (256, 140, 128)]),
+    ],
 )
-def test_caches(page_size, queries):
+def test_caches(page_size, queries, dim):
     lengths, capacity = np.array([700, 141]), 768
-    key, value = (draw(2, capacity, 2, 64, seed=seed) for seed in (1, 2))
+    key, value = (draw(2, capacity, 2, dim, seed=seed) for seed in (1, 2))
     for row, length in enumerate(lengths):
         key[row, length:] = value[row, length:] = np.nan
     cache = rlx_jax.KVCache.from_arrays(key, value, lengths)
     if page_size:
         table = np.random.default_rng(0).permutation(2 * capacity // page_size)
-        pools = (x.reshape(-1, page_size, 2, 64)[table.argsort()] for x in (key, value))
+        pools = (x.reshape(-1, page_size, 2, dim)[table.argsort()] for x in (key, value))
         cache = rlx_jax.PagedKVCache.from_arrays(*pools, table.reshape(2, -1), lengths)
     attend = functools.partial(rlx_jax.cached_attention, local_window_size=(400, 0))
-    assert_like_reference(attend, draw(2, queries, 4, 64), cache)
+    assert_like_reference(attend, draw(2, queries, 4, dim), cache)
 
 
 def test_a_bias_gradient_for_each_instance_of_a_vmap():

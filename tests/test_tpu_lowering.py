@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import numpy as np
@@ -74,6 +75,13 @@ def test_packed_input_reaches_the_kernel_neither_sliced_nor_transposed(dim):
     }
 
 
+def test_a_step_views_the_cache_as_it_is_stored():
+    """`[..., heads * 128]` would be a copy of the whole pool."""
+    cache = jax.eval_shape(lambda: rlx_jax.PagedKVCache.create(2, 256, 8, 128, "bfloat16"))
+    text = lower_for("TPU v4", rlx_jax.cached_attention, array(2, 1, 8, 128), cache).as_text()
+    assert "32x128x128xbf16" in text and "32x16x1024xbf16" not in text
+
+
 @pytest.mark.parametrize(
     ("name", "mebibytes"), [*CHIPS.items(), ("TPU v5e", 128), ("TPU v5p", 64), ("TPU v99", 16)]
 )
@@ -94,7 +102,7 @@ def test_the_buffers_of_the_traced_kernels_fit_the_smallest_chip(name):
         types = [ref.aval for ref in refs[mapping.num_index_operands :]]
         sizes = [tiles.padded_bytes(each.shape, each.dtype.itemsize) for each in types]
         buffers = sum(sizes) + sum(sizes[: len(mapping.block_mappings)])  # Blocks have two.
-        scores = 4 * types[0].shape[-2] * types[1].shape[-2]
+        scores = 4 * math.prod(tpu_work.score_block(launch))
         limit = launch.params["compiler_params"].vmem_limit_bytes
         assert buffers + 4 * scores <= 12 * 2**20 <= limit < 16 * 2**20
 
@@ -144,28 +152,35 @@ HOLES = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 1]], bool)
 
 
 @pytest.mark.parametrize(
-    ("options", "matmuls", "copies"),
+    ("options", "matmuls", "copies", "query_copies"),
     [
-        ({}, 16, 16),
-        ({"is_causal": True}, 10, 9),  # The second row starts on the block that the first ends on.
-        ({"key_value_seq_lengths": [513], "query_seq_lengths": [1025]}, 6, 6),
-        ({"segment_ids": np.arange(2048)[None] // 1024}, 8, 8),
-        ({"mask": HOLES.repeat(512, 0).repeat(512, 1)}, 6, 6),
+        ({}, 16, 16, 4),
+        # The second row starts on the block that the first ends on.
+        ({"is_causal": True}, 10, 9, 4),
+        ({"is_causal": True, "query_offset": -1024}, 3, 2, 2),
+        ({"key_value_seq_lengths": [513], "query_seq_lengths": [1025]}, 6, 6, 3),
+        ({"segment_ids": np.arange(2048)[None] // 1024}, 8, 8, 4),
+        ({"segment_ids": np.arange(2048)[None] // 512 % 2}, 8, 8, 4),
+        ({"mask": HOLES.repeat(512, 0).repeat(512, 1)}, 6, 6, 3),
     ],
 )
-def test_a_masked_block_costs_neither_a_copy_nor_a_matmul(options, matmuls, copies):
+def test_a_masked_block_costs_neither_a_copy_nor_a_matmul(options, matmuls, copies, query_copies):
     attend = functools.partial(rlx_jax.dot_product_attention, **options)
     work = tpu_work.count(attend, *[array(1, 2048, 1, 128)] * 3)
     ((launch, copies_of_each),) = work.launches
     assert work.flops == matmuls * 4 * 512 * 512 * 128
-    assert copies_of_each[1:3] == [copies, copies]
+    assert copies_of_each[:3] == [query_copies, copies, copies]
     assert launch.params["cost_estimate"].flops >= work.flops
 
 
-@workloads("gpt2-f32")
-def test_no_more_work_than_splash(name):
+@pytest.mark.parametrize(
+    "chip", ["TPU v4", *(pytest.param(x, marks=slow) for x in ("TPU v5e", "TPU v5p"))]
+)
+@workloads("dit-xl")
+def test_no_more_work_than_splash(name, chip):
+    """A v6e has the VMEM of a v5e, and a 7x that of a v5p."""
     workload = WORKLOADS[name]
     for pass_name in workload.passes:
-        ours, splash = tpu_work.compare(workload, pass_name, "TPU v5e")
+        ours, splash = tpu_work.compare(workload, pass_name, chip)
         assert ours.flops >= workload.flops(pass_name)
         assert splash is None or (ours.flops <= splash.flops and ours.bytes <= splash.bytes)

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.backends.tpu.gradients import BackwardInputs, head_gradients
 from rlx_jax.backends.tpu.launch import Grid, Pass, Window, viewed
+from rlx_jax.backends.tpu.registers import read_head, row_sums, write_heads
 from rlx_jax.backends.tpu.schedule import Scalars, Schedule, Step, Table
 from rlx_jax.backends.tpu.scores import Tile
 from rlx_jax.core import dropout
@@ -31,7 +32,7 @@ class _Gradients(NamedTuple):
     query: Any
     key: Any
     value: Any
-    # [heads, 1, keys of a block]: summed over everything else.
+    # [heads, 1, queries of a block]: summed over everything else.
     scale: Any = None
     alibi_slopes: Any = None
 
@@ -71,7 +72,7 @@ def _in_spans(call: Pass, inputs: BackwardInputs, schedule: Schedule) -> _Gradie
         count = jnp.where(busy.any(), len(busy) - busy[::-1].argmax() - first, 1)
         scalars = part.scalars(call.operands, resting=first_key)
         scalars = scalars._replace(first=Table.of(jnp.stack([first, first_key])))
-        summed = inputs._replace(d_query=call.query_rows(sums, d_query))
+        summed = inputs._replace(d_query=call.query_rows(sums, d_query, is_output=True))
         found = _launch(call, summed, scalars, count, tiles.span)
         return found.query, found._replace(query=None)
 
@@ -110,14 +111,17 @@ def _launch(
         )
 
     def per_head(name: str) -> Window | None:
-        shape = jax.ShapeDtypeStruct((geometry.batch, geometry.num_heads, 1, tiles.keys), "float32")
-        block = (None, tiles.heads, 1, tiles.keys)
-        window = Window(shape, block, lambda step: (step.batch, step.head_block, 0, 0))
+        shape = (geometry.batch, geometry.num_heads, 1, tiles.queries)
+        window = Window(
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+            (None, tiles.heads, *shape[2:]),
+            lambda step: (step.batch, step.head_block, 0, 0),
+        )
         return window if name in problem.gradients else None
 
     is_summed = inputs.d_query is not None
     outputs = _Gradients(
-        inputs.d_query if is_summed else call.query_rows(geometry.query, geometry.dtype),
+        inputs.d_query or call.query_rows(geometry.query, geometry.dtype, is_output=True),
         *map(key_rows, (geometry.key, geometry.value)),
         *map(per_head, ("scale", "alibi_slopes")),
     )
@@ -179,14 +183,13 @@ def _add_tile(
         sums.key[each.kv_head, keys] += tile.matmul(each.d_scores.T, each.query, 0)
         sums.query[each.head] += tile.matmul(each.d_scores, each.key, 0)
         if outputs.scale is not None:
-            outputs.scale[each.head] += (each.d_scores * each.products).sum(0, keepdims=True)
+            outputs.scale[each.head] += row_sums(each.d_scores * each.products)
         if outputs.alibi_slopes is not None:
-            terms = each.d_logits * tile.alibi(jnp.float32(1))
-            outputs.alibi_slopes[each.head] += terms.sum(0, keepdims=True)
+            outputs.alibi_slopes[each.head] += row_sums(each.d_logits * tile.alibi(jnp.float32(1)))
 
 
 def _rows(block: Array, size: int) -> Any:
-    return pl.ds(pl.multiple_of(block * size, size), size)
+    return pl.ds(block * size, size)
 
 
 def _clear(*refs: Any, rows: Any = ALL_ROWS) -> None:
@@ -203,8 +206,8 @@ def _store(
     rows: Any = ALL_ROWS,
     earlier: Any = None,
 ) -> None:
-    heads = sums.shape[0]
-    for head in range(heads):
-        place = HeadBlocks(placement, heads).head(head, rows)
-        total = sums[head, rows] * factor
-        target[place] = (total if earlier is None else total + earlier[place]).astype(target.dtype)
+    heads = [sums[head, rows] * factor for head in range(sums.shape[0])]
+    if earlier is not None:
+        blocks = HeadBlocks(placement, len(heads))
+        heads = [total + read_head(earlier, blocks, head) for head, total in enumerate(heads)]
+    write_heads(target, heads, rows)

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.backends.tpu.gradients import BackwardInputs, head_gradients
 from rlx_jax.backends.tpu.launch import Grid, Pass
+from rlx_jax.backends.tpu.registers import row_sums
 from rlx_jax.backends.tpu.schedule import Scalars, Schedule, Step
 from rlx_jax.backends.tpu.scores import Tile
 from rlx_jax.backends.tpu.tiles import score_block_shape
@@ -29,7 +30,7 @@ def bias_gradient(call: Pass, inputs: BackwardInputs, schedule: Schedule) -> Arr
         grid,
         schedule.scalars(call.operands),
         inputs,
-        call.scores(shape, call.problem.bias_rows, lambda step: step.column),
+        call.scores(shape, call.problem.bias_rows, lambda step: step.column, is_output=True),
         pltpu.VMEM(score_block_shape(bias.shape, call.tiles), jnp.float32),
         matmul_columns=geometry.head_dim + geometry.value_dim,
     )
@@ -64,9 +65,8 @@ def _kernel(
 
     def add(key_block: Array, is_masked: bool) -> None:
         for each in head_gradients(Tile(call, step, inputs.scores, key_block, is_masked), inputs):
-            terms = each.d_logits
-            for axis in (0, 1):
-                terms = terms.sum(axis, keepdims=True) if total.shape[1 + axis] == 1 else terms
+            terms = row_sums(each.d_logits.T) if total.shape[1] == 1 else each.d_logits
+            terms = terms.sum(1, keepdims=True) if total.shape[2] == 1 else terms
             total[each.head if total.shape[0] > 1 else 0] += terms
 
     step.visit(call.operands, add)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from rlx_jax.backends.tpu.launch import Pass
-from rlx_jax.backends.tpu.tiles import Tiles
+from rlx_jax.backends.tpu.tiles import Tiles, is_crowded
 from rlx_jax.devices import Device
 from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem
@@ -23,15 +23,16 @@ type TileRule = Callable[[Problem, Operands, Device], Tiles]
 def planned(problem: Problem, operands: Operands, device: Device, rule: TileRule) -> Pass:
     """The pass that runs, with shapes for operands.
 
-    Heads that end inside a run of lanes come many to a block. Where VMEM cannot hold so many,
+    Heads that end inside a run of lanes come many to a block. Where VMEM is too small for that,
     the call is transposed to BHSD, in which any one head is a block.
     """
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, _native(x.dtype)), operands)
     geometry = replace(problem.geometry, dtype=_native(problem.geometry.dtype))
     problem = replace(problem, geometry=geometry)
-    if not rule(problem, shapes, device).fits and operands.page_table is None:
+    if is_crowded(tiles := rule(problem, shapes, device), geometry) and operands.page_table is None:
         problem = replace(problem, geometry=replace(geometry, layout="BHSD", packed=False))
-    return Pass(problem, shapes, rule(problem, shapes, device))
+        tiles = rule(problem, shapes, device)
+    return Pass(problem, shapes, tiles)
 
 
 def with_arrays(call: Pass, given: Geometry, operands: Operands) -> Pass:
@@ -49,13 +50,14 @@ def converted(array: Array, source: Geometry, target: Geometry) -> Array:
 def copies(problem: Problem, operands: Operands, passes: list[Pass]) -> tuple[str, ...]:
     geometry, bias = problem.geometry, operands.bias
     is_transposed = any(call.problem.geometry.layout != geometry.layout for call in passes)
+    viewed = "the query's" if passes[0].tiles.interleaved else "an input's"
     made = {
         "query, key and value, to float32": geometry.dtype not in NATIVE_DTYPES,
-        "query, key and value, to BHSD in a pass that would overflow VMEM": is_transposed,
+        "query, key and value, to BHSD in a pass whose heads would crowd VMEM": is_transposed,
         "bias, to float32": bias is not None and bias.dtype not in NATIVE_DTYPES,
         "mask, to int8": operands.mask is not None,
         "the gradient, joined from its three parts": geometry.packed,
-        "any that XLA makes to view [B,S,H,D] as [B,S,H*D]": geometry.layout == "BSHD",
+        f"any that XLA makes to view {viewed} [B,S,H,D] as [B,S,H*D]": geometry.layout == "BSHD",
     }
     return tuple(copy for copy, is_made in made.items() if is_made)
 

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.backends.tpu.launch import Grid, Inputs, Pass
+from rlx_jax.backends.tpu.registers import SUBLANES, across, column, iota, write_heads
 from rlx_jax.backends.tpu.schedule import Schedule, Step
 from rlx_jax.backends.tpu.scores import Tile, head_index
+from rlx_jax.backends.tpu.spelling import respelt
 from rlx_jax.backends.tpu.tiles import FEW_QUERIES
 from rlx_jax.core import dropout, softmax
 from rlx_jax.core.score import Logits, pending_unit
-from rlx_jax.layout.blocks import LANES, HeadBlocks
+from rlx_jax.layout.blocks import LANES
 from rlx_jax.problem import Result
 
 _COLUMN_AXIS = 3
@@ -24,7 +26,7 @@ _COLUMN_AXIS = 3
 
 class _Outputs(NamedTuple):
     output: Any
-    rows: Any  # [heads, 3, queries]: the two statistics, and the residual.
+    rows: Any  # [heads, 8, queries]: the two statistics, then the residual.
 
 
 class _Sums(NamedTuple):
@@ -41,17 +43,20 @@ def forward(call: Pass) -> Result:
     sizes = (geometry.batch, call.head_blocks, call.query_blocks, scalars.steps[0])
     rows = None
     if problem.return_residual or problem.return_statistics:
-        shape = (geometry.batch, geometry.num_heads, 3, call.query_blocks * tiles.queries)
-        rows = call.per_head_and_query(jax.ShapeDtypeStruct(shape, jnp.float32))
-    widths = (1, 1, geometry.value_dim)
+        length = max(call.query_blocks * tiles.queries, LANES)
+        shape = (geometry.batch, geometry.num_heads, SUBLANES, length)
+        rows = call.per_head_and_query(jax.ShapeDtypeStruct(shape, jnp.float32), is_output=True)
+    widths = (LANES, LANES, geometry.value_dim)
+    sums = _Sums(*(pltpu.VMEM((tiles.heads, tiles.queries, each), jnp.float32) for each in widths))
+    wide = [pltpu.VMEM((tiles.keys * tiles.kv_heads, LANES), jnp.float32)] * 2
     output, rows = call.launch(
         partial(_kernel, call),
         "forward",
         Grid(sizes, 3, partial(Step, problem, tiles)),
         scalars,
         call.inputs(),
-        _Outputs(call.query_rows(geometry.output, geometry.dtype), rows),
-        _Sums(*(pltpu.VMEM((tiles.heads, tiles.queries, width), jnp.float32) for width in widths)),
+        _Outputs(call.query_rows(geometry.output, geometry.dtype, is_output=True), rows),
+        (sums, wide if tiles.interleaved else None),
         matmul_columns=geometry.head_dim + geometry.value_dim,
     )
     queries = slice(geometry.query_length)
@@ -62,19 +67,34 @@ def forward(call: Pass) -> Result:
     )
 
 
-def _kernel(call: Pass, step: Step, inputs: Inputs, outputs: _Outputs, sums: _Sums) -> None:
+def _kernel(call: Pass, step: Step, inputs: Inputs, outputs: _Outputs, scratch: tuple) -> None:
+    sums, wide = scratch
+
     @pl.when(step.column == 0)
     def _start() -> None:
         like = jnp.zeros(sums.total.shape, jnp.float32)
         sums.maximum[...], sums.total[...] = softmax.RowStatistics.empty(like)
         sums.values[...] = jnp.zeros(sums.values.shape, jnp.float32)
 
-    step.visit(call.operands, lambda *block: _attend(Tile(call, step, inputs, *block), sums))
+    def attend(key_block: Array, is_masked: bool) -> None:
+        refs = inputs if wide is None else _widened(inputs, *wide)
+        _attend(Tile(call, step, refs, key_block, is_masked), sums)
+
+    step.visit(call.operands, attend)
 
     @pl.when(step.column == pl.num_programs(_COLUMN_AXIS) - 1)
     def _end() -> None:
-        for head in range(call.tiles.heads):
-            _finish(call, step, head, sums, outputs)
+        heads = [_finish(call, step, head, sums, outputs.rows) for head in range(call.tiles.heads)]
+        write_heads(outputs.output, heads)
+
+
+def _widened(inputs: Inputs, key: Any, value: Any) -> Inputs:
+    """Copies interleaved K and V to float32, in which a strided load can pick out one head."""
+    for pieces, target in ((inputs.key, key), (inputs.value, value)):
+        for number, piece in enumerate(pieces):
+            rows = piece.shape[0]
+            target[pl.ds(number * rows, rows)] = piece[...].astype(jnp.float32)
+    return inputs._replace(key=(key,), value=(value,))
 
 
 def _attend(tile: Tile, sums: _Sums) -> None:
@@ -98,31 +118,33 @@ def _attend(tile: Tile, sums: _Sums) -> None:
                 weights.append(dropout.drop(unnormalised, scores.keep))
                 shrinks.append(shrink)
             for head, shrink, update in zip(heads, shrinks, matmul(weights, value, 0), strict=True):
-                sums.values[head] = sums.values[head] * shrink + update
+                sums.values[head] = sums.values[head] * across(shrink, update.shape[1]) + update
 
 
 def _absorb(sums: _Sums, head: int, logits: Logits) -> tuple[Array, Array]:
     """`softmax.absorb` on statistics that are columns, since Mosaic favours rank 2."""
     values, unit = logits
-    maximum, shrink = softmax.raise_maximum(sums.maximum[head], values.max(1, keepdims=True), unit)
-    weights = softmax.exponential(values - maximum, unit)
+    largest = column(values.max(1))
+    maximum, shrink = respelt(softmax.raise_maximum, sums.maximum[head], largest, unit)
+    weights = jnp.exp(Logits(values - across(maximum, values.shape[1]), unit).resolved())
     sums.maximum[head] = maximum
-    sums.total[head] = sums.total[head] * shrink + weights.sum(1, keepdims=True)
+    sums.total[head] = sums.total[head] * shrink + column(weights.sum(1))
     return weights, shrink
 
 
-def _finish(call: Pass, step: Step, head: int, sums: _Sums, outputs: _Outputs) -> None:
+def _finish(call: Pass, step: Step, head: int, sums: _Sums, rows: Any) -> Array:
+    """Returns the head's output, and stores its `rows`."""
     problem, sinks = call.problem, step.scalars.operands.sinks
     seen = softmax.RowStatistics(sums.maximum[head], sums.total[head])
     sink = None if sinks is None else sinks[head_index(step, head)]
-    factor, residual, log2_total = softmax.finish(seen, pending_unit(problem, call.operands), sink)
-    output = sums.values[head] * (factor * dropout.gain(problem.dropout_rate))
-    place = HeadBlocks(problem.geometry.output, call.tiles.heads).head(head)
-    outputs.output[place] = output.astype(outputs.output.dtype)
-    if outputs.rows is not None:
+    unit = pending_unit(problem, call.operands)
+    factor, residual, log2_total = respelt(softmax.finish, seen, unit, sink)
+    if rows is not None:
         # An infinite total tells the backward pass that the row saw no key.
         log2_total = jnp.where(seen.total == 0, jnp.inf, log2_total)
         # Stored as columns, each number would take 128 lanes of memory.
-        lane = lax.broadcasted_iota(jnp.int32, (call.tiles.queries, LANES), 1)
+        lane = iota(seen.total.shape, 1)
         columns = jnp.where(lane == 0, seen.maximum, jnp.where(lane == 1, log2_total, residual))
-        outputs.rows[head] = columns.T[:3]
+        rows[head] = jnp.concatenate([columns] * pl.cdiv(LANES, len(columns))).T[:SUBLANES]
+    factor *= dropout.gain(problem.dropout_rate)
+    return sums.values[head] * across(factor, problem.geometry.value_dim)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rlx_jax.backends.tpu.launch import Inputs, Pass, in_whole_blocks
-from rlx_jax.backends.tpu.scores import Tile, column, zero_unless
+from rlx_jax.backends.tpu.registers import across, column, zero_where
+from rlx_jax.backends.tpu.scores import Tile
 from rlx_jax.core import dropout, score, softmax
 from rlx_jax.problem import Result
 
@@ -15,7 +16,7 @@ from rlx_jax.problem import Result
 class BackwardInputs(NamedTuple):
     scores: Inputs
     d_output: Any
-    rows: Any  # [heads, 3, queries]: the two statistics, and `delta`.
+    rows: Any  # [heads, 3, queries]: the maximum, the logarithm of the total, and `delta`.
     d_query: Any = None  # What earlier launches have summed.
 
 
@@ -41,7 +42,7 @@ def backward_inputs(call: Pass, result: Result, cotangent: Result) -> BackwardIn
     maximum, log2_total = jnp.unstack(result.statistics, axis=2)
     delta = jnp.where(log2_total == jnp.inf, 0, delta.swapaxes(1, 2))
     # Rows past the array count as rows that saw no key.
-    filled = ((maximum, 0), (log2_total, jnp.inf), (delta, 0))
+    filled = ((maximum, 0), (log2_total / softmax.LOG2_E, jnp.inf), (delta, 0))
     rows = jnp.stack([in_whole_blocks(row, call.tiles.queries, fill) for row, fill in filled], 2)
     return BackwardInputs(
         call.inputs(), call.query_rows(placement, cotangent.output), call.per_head_and_query(rows)
@@ -61,23 +62,22 @@ def _head_gradient(
     tile: Tile, refs: BackwardInputs, head: int, kv_head: int, key: Array, value: Array
 ) -> HeadGradient:
     problem, geometry = tile.problem, tile.problem.geometry
-    rows = refs.rows[head]
-    maximum, log2_total, delta = (column(rows[index]) for index in range(3))
+    maximum, log_total, delta = (column(refs.rows[head, index]) for index in range(3))
     query = tile.query_rows(geometry.query, refs.scores.query, head)
     d_output = tile.query_rows(geometry.output, refs.d_output, head)
     if tile.is_masked or refs.scores.bias is not None:
         # A row that saw no key may hold anything.
         query, d_output = (
-            zero_unless(jnp.broadcast_to(log2_total, x.shape) != jnp.inf, x)
-            for x in (query, d_output)
+            zero_where(across(log_total, x.shape[1]) == jnp.inf, x) for x in (query, d_output)
         )
     products = tile.matmul(query, key, 1)
     capped, logits, keep = tile.scores(head, products)
-    weights = softmax.probabilities(logits, maximum, log2_total)
+    relative = logits._replace(values=logits.values - tile.across(maximum))
+    weights = jnp.exp(relative.resolved() - tile.across(log_total))
     d_weights = tile.matmul(d_output, value, 1)
     if keep is not None:
         d_weights = dropout.drop(d_weights, keep) * dropout.gain(problem.dropout_rate)
-    d_logits = softmax.logit_gradient(weights, d_weights, delta)
+    d_logits = softmax.logit_gradient(weights, d_weights, tile.across(delta))
     d_scores = d_logits if problem.softcap is None else d_logits * score.softcap_slope(capped)
     kept = dropout.drop(weights, keep)
     return HeadGradient(head, kv_head, query, key, d_output, products, kept, d_logits, d_scores)

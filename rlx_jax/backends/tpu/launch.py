@@ -18,7 +18,7 @@ from rlx_jax.backends.tpu.schedule import Scalars, Step, most_visits
 from rlx_jax.backends.tpu.tiles import MEBIBYTE, Tiles, page_rows, score_block_shape
 from rlx_jax.core.integers import minimum, split
 from rlx_jax.layout import Layout, Placement
-from rlx_jax.layout.blocks import HeadBlocks
+from rlx_jax.layout.blocks import LANES, HeadBlocks
 from rlx_jax.problem import Operands, Problem
 
 
@@ -69,9 +69,6 @@ class Pass:
     def inputs(self) -> Inputs:
         problem, operands, geometry = self.problem, self.operands, self.problem.geometry
 
-        def per_query(array: Array | None) -> Window | None:
-            return self._per_token(array, self.tiles.queries, lambda step: step.query_block)
-
         return Inputs(
             self.query_rows(geometry.query, operands.qkv[0]),
             self._key_rows(geometry.key),
@@ -82,30 +79,34 @@ class Pass:
                 problem.mask_rows,
                 lambda step: step.mask_block,
             ),
-            per_query(operands.query_segments),
-            self._per_token(operands.key_segments, self.tiles.keys, lambda step: step.key_block),
-            per_query(operands.query_positions),
+            self._per_query(operands.query_segments),
+            self._per_key(operands.key_segments),
+            self._per_query(operands.query_positions),
         )
 
-    def query_rows(self, placement: Placement, array: Any) -> Window:
-        """`array` is a dtype for an output."""
+    def query_rows(self, placement: Placement, array: Any, is_output: bool = False) -> Window:
+        """`array` may be a dtype for an output."""
         blocks = HeadBlocks(placement, self.tiles.heads)
         return Window(
             viewed(blocks, array),
             blocks.block_shape(self.tiles.queries),
-            lambda step: blocks.block_index(step.batch, step.head_block, step.query_block),
+            lambda step: blocks.block_index(step.batch, step.head_block, step.rows(is_output)),
         )
 
-    def per_head_and_query(self, array: Any) -> Window:
-        """Of `[batch, heads, a few, queries in whole blocks]`."""
+    def per_head_and_query(self, array: Any, is_output: bool = False) -> Window:
+        """Of `[batch, heads, a few, queries in whole blocks and whole runs of lanes]`."""
         return Window(
             array,
-            (None, self.tiles.heads, array.shape[2], self.tiles.queries),
-            lambda step: (step.batch, step.head_block, 0, step.query_block),
+            (None, self.tiles.heads, array.shape[2], max(self.tiles.queries, LANES)),
+            lambda step: (step.batch, step.head_block, 0, step.rows(is_output)),
         )
 
     def scores(
-        self, array: Any, rows: Layout | None, key_block: Callable = lambda step: step.key_block
+        self,
+        array: Any,
+        rows: Layout | None,
+        key_block: Callable = lambda step: step.key_block,
+        is_output: bool = False,
     ) -> Window | None:
         """Of a mask, a bias or its gradient, which stays put along the axes that broadcast."""
         if array is None or rows is None:
@@ -117,7 +118,7 @@ class Pass:
             lambda step: (
                 rows(step.batch),
                 step.head_block if heads > 1 else 0,
-                step.query_block if queries > 1 else 0,
+                step.rows(is_output) if queries > 1 else 0,
                 key_block(step) if keys > 1 else 0,
             ),
         )
@@ -193,7 +194,10 @@ class Pass:
         if table is not None:
             placement = replace(placement, batch=array.shape[0], length=array.shape[1])
         blocks = HeadBlocks(placement, self.tiles.kv_heads)
-        rows = page_rows(self.operands, self.tiles.keys)
+        rows = stored_rows = page_rows(self.operands, self.tiles.keys)
+        if self.tiles.interleaved:
+            length, stored_rows = placement.length * placement.heads, rows * placement.heads
+            blocks = HeadBlocks(replace(placement, heads=1, stored_heads=1, length=length), 1)
         pieces, view = self.tiles.keys // rows, viewed(blocks, array)
 
         def piece(number: int) -> Window:
@@ -205,15 +209,25 @@ class Pass:
                 page = step.scalars.operands.page_table[step.batch, entry]
                 return blocks.block_index(page, step.kv_head_block, within)
 
-            return Window(view, blocks.block_shape(rows), index)
+            return Window(view, blocks.block_shape(stored_rows), index)
 
         return tuple(map(piece, range(pieces)))
 
-    def _per_token(self, array: Array | None, size: int, block: Callable) -> Window | None:
+    def _per_query(self, array: Array | None) -> Window | None:
+        """As a column, the same in every lane."""
         if array is None:
             return None
-        rows = in_whole_blocks(array, size)[:, None]
-        return Window(rows, (None, 1, size), lambda step: (step.batch, 0, block(step)))
+        size = self.tiles.queries
+        columns = in_whole_blocks(array, size)[..., None].repeat(LANES, -1)
+        return Window(columns, (None, size, LANES), lambda step: (step.batch, step.rows(), 0))
+
+    def _per_key(self, array: Array | None) -> Window | None:
+        if array is None:
+            return None
+        rows = in_whole_blocks(array, self.tiles.keys)[:, None]
+        return Window(
+            rows, (None, 1, self.tiles.keys), lambda step: (step.batch, 0, step.key_block)
+        )
 
 
 def viewed(blocks: HeadBlocks, array_or_dtype: Any) -> Any:

@@ -19,7 +19,9 @@ from rlx_jax.core.schedule import (
     Blocks,
     band_blocks,
     bounds_blocks,
+    mask_summary,
     segment_blocks,
+    segment_overlaps,
     summarised_blocks,
 )
 from rlx_jax.problem import Operands, Problem
@@ -28,6 +30,8 @@ _SCALAR_OPERANDS = (
     *("scale", "query_lengths", "key_lengths", "query_offset"),
     *("sinks", "alibi_slopes", "dropout_seeds", "page_table"),
 )
+# A quarter of scalar memory. With more pairs of blocks, holes are computed like masked blocks.
+_MOST_PAIRS = 2**16
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["flat"], meta_fields=["shape"])
@@ -54,9 +58,10 @@ class Table:
 class Scalars(NamedTuple):
     operands: Any  # `Operands` that hold tables.
     blocks: Table  # [batch, head blocks, query blocks, the four of `Blocks`]
-    # [mask rows, head blocks, query blocks, key blocks]: the next block that a dense mask does not
-    # hide wholly, which skips the holes inside a range.
+    # [batch, head blocks, query blocks, key blocks]: the next block that a dense mask and segment
+    # ids do not hide wholly, which skips the holes inside a range.
     next_shown: Table | None
+    nearest_busy: Table | None  # [batch, head blocks, query blocks]: a query block with work.
     steps: Table  # The most key blocks that any query block visits.
     first: Table | None = None  # The first query block and key block of a backward launch.
 
@@ -86,6 +91,12 @@ class Step:
         static = self.problem.scale
         return self.scalars.operands.scale[self.batch] if static is None else static
 
+    def rows(self, is_output: bool = False) -> Integer:
+        """The query block to store or fetch. One with no work keeps a neighbour's inputs."""
+        if is_output or self.scalars.nearest_busy is None:
+            return self.query_block
+        return self.scalars.nearest_busy[self.batch, self.head_block, self.query_block]
+
     @property
     def key_block(self) -> Array:
         """The block to fetch. An idle step repeats a neighbour's, which costs no copy."""
@@ -104,17 +115,15 @@ class Step:
         is_full = Blocks(start, self._entry(1), self._entry(2), stop).is_full(block)
         is_active = (wanted == block) & (start < stop)
         for is_masked in _kinds_of_block(self.problem, operands, self.tiles):
-            pl.when(is_active & (~is_full if is_masked else is_full))(
-                partial(compute, block, is_masked)
-            )
+            runs = is_active & (jnp.int32(is_full) != int(is_masked))
+            pl.when(runs)(partial(compute, block, is_masked))
 
     def _keys(self) -> tuple[Array, Array, Array, Array]:
         start, stop = self._entry(0), self._entry(3)
         wanted = stop - self.scalars.steps[0] + self.column if self.walks else self.column
         block = maximum(minimum(wanted, stop - 1), start)
-        if (shown := self.scalars.next_shown) is not None and self.problem.mask_rows is not None:
-            row = self.problem.mask_rows(self.batch)
-            following = shown[row, self.head_block, self.query_block, block]
+        if (shown := self.scalars.next_shown) is not None:
+            following = shown[self.batch, self.head_block, self.query_block, block]
             block = maximum(minimum(following, stop - 1), start)
         return wanted, block, start, stop
 
@@ -145,28 +154,31 @@ class Schedule(NamedTuple):
             ids = (operands.query_segments, operands.key_segments)
             blocks = blocks.intersect(segment_blocks(*ids, *sizes))
         blocks = Blocks(*(field[:, None] for field in jnp.broadcast_arrays(*blocks)))
-        if operands.mask is None or problem.mask_rows is None:
-            return cls(blocks, None)
-        some, every = _summarise(operands.mask, tiles, keys)
-        rows = problem.mask_rows(jnp.arange(problem.geometry.batch)) if len(some) > 1 else ...
-        shown = jnp.where(some, jnp.arange(some.shape[3], dtype=jnp.int32), some.shape[3])
-        blocks = blocks.intersect(Blocks(*(x[rows] for x in summarised_blocks(some, every))))
-        return cls(blocks, lax.cummin(shown, 3, reverse=True))
+        by_mask = None
+        if operands.mask is not None:
+            by_mask, every = _mask_by_step(problem, operands.mask, tiles)
+            blocks = blocks.intersect(summarised_blocks(by_mask, every))
+        return cls(blocks, _next_shown(operands, tiles, by_mask))
 
     def within(self, start: Integer, stop: Integer) -> Schedule:
         return self._replace(blocks=self.blocks.intersect(Blocks(start, start, stop, stop)))
 
     def scalars(self, operands: Operands, resting: Integer = 0) -> Scalars:
-        """A query block with no work rests on the key block before it, or else on `resting`."""
+        """A query block with no work rests where the walk before it ends, or the next begins.
+
+        If all are without work, they rest on the key block `resting`.
+        """
         start, _, _, stop = blocks = jnp.broadcast_arrays(*self.blocks)
         busy = start < stop
         latest = lax.cummax(jnp.where(busy, jnp.arange(busy.shape[2], dtype=jnp.int32), -1), 2)
-        held = jnp.take_along_axis(stop - 1, maximum(latest, 0), 2)
-        held = jnp.where(latest < 0, resting, held)
+        nearest = jnp.where(latest < 0, lax.argmax(busy, 2, jnp.int32)[..., None], latest)
+        begins, ends = (jnp.take_along_axis(x, nearest, 2) for x in (start, stop - 1))
+        held = jnp.where(begins > ends, resting, jnp.where(latest < 0, begins, ends))
         table = jnp.stack([jnp.where(busy, field, held) for field in blocks], -1)
         steps = maximum((stop - start).max(), 1)[None]
         small = Operands((), **{name: getattr(operands, name) for name in _SCALAR_OPERANDS})
-        return Scalars(*jax.tree.map(Table.of, (small, table, self.next_shown, steps)))
+        tables = (small, table, self.next_shown, nearest if busy.shape[2] > 1 else None, steps)
+        return Scalars(*jax.tree.map(Table.of, tables))
 
 
 def smem_bytes(problem: Problem, operands: Operands, tiles: Tiles) -> int:
@@ -199,13 +211,30 @@ def _kinds_of_block(problem: Problem, operands: Operands, tiles: Tiles) -> tuple
     )
 
 
-def _summarise(mask: Array, tiles: Tiles, keys: int) -> tuple[Array, Array]:
-    """Whether some, and whether every, element of each step's block is visible."""
-    window = (1, *map(min, mask.shape[1:], (tiles.heads, tiles.queries, tiles.keys)))
-    padding = [(0, -size % block) for size, block in zip(mask.shape, window, strict=True)]
+def _mask_by_step(problem: Problem, mask: Array, tiles: Tiles) -> tuple[Array, Array]:
+    """Whether some, and whether every, element of each step's block of the mask is true."""
+    geometry, rows = problem.geometry, problem.mask_rows
+    assert rows is not None
 
-    def over_blocks(neutral: bool, combine: Callable) -> Array:
-        summary = lax.reduce_window(mask, neutral, combine, window, window, padding)
-        return jnp.broadcast_to(summary, (*summary.shape[:3], pl.cdiv(keys, tiles.keys)))
+    def by_step(summary: Array, over_heads: Callable) -> Array:
+        count, heads, *blocks = summary.shape
+        summary = over_heads(summary.reshape(count, -1, min(heads, tiles.heads), *blocks), 2)
+        summary = summary[rows(jnp.arange(geometry.batch))] if count > 1 else summary
+        key_blocks = pl.cdiv(geometry.key_length, tiles.keys)
+        return jnp.broadcast_to(summary, (*summary.shape[:3], key_blocks))
 
-    return over_blocks(False, lax.bitwise_or), over_blocks(True, lax.bitwise_and)
+    some, every = mask_summary(mask, tiles.queries, tiles.keys)
+    return by_step(some, jnp.any), by_step(every, jnp.all)
+
+
+def _next_shown(operands: Operands, tiles: Tiles, by_mask: Array | None) -> Array | None:
+    shown = by_mask
+    if operands.query_segments is not None and operands.key_segments is not None:
+        ids = (operands.query_segments, operands.key_segments)
+        by_ids = segment_overlaps(*ids, tiles.queries, tiles.keys)[:, None]
+        both = by_ids if by_mask is None else by_ids & by_mask
+        shown = both if both.size <= _MOST_PAIRS else by_mask
+    # A hole lies between two other blocks.
+    if shown is None or shown.size > _MOST_PAIRS or (count := shown.shape[3]) < 3:
+        return None
+    return lax.cummin(jnp.where(shown, jnp.arange(count, dtype=jnp.int32), count), 3, reverse=True)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.backends.tpu.launch import Inputs, Pass
+from rlx_jax.backends.tpu.registers import across, iota, read_head, zero_where
 from rlx_jax.backends.tpu.schedule import Step
+from rlx_jax.backends.tpu.spelling import respelt
 from rlx_jax.core import dropout, score
 from rlx_jax.core.mask import query_offset, visible_band
 from rlx_jax.layout import Placement
-from rlx_jax.layout.blocks import HeadBlocks
+from rlx_jax.layout.blocks import LANES, HeadBlocks
 
 
 class Scores(NamedTuple):
@@ -35,10 +37,10 @@ class Tile:
         self.problem, self.tiles, self.scalars = call.problem, call.tiles, step.scalars.operands
         self.shape = (self.tiles.queries, self.tiles.keys)
         self.first_key = key_block * self.tiles.keys
-        self.queries = step.query_block * self.tiles.queries + _iota((self.shape[0], 1), 0)
-        self.keys = self.first_key + _iota((1, self.shape[1]), 1)
+        self.queries = step.query_block * self.tiles.queries + iota((self.shape[0], LANES), 0)
+        self.keys = self.first_key + iota((1, self.shape[1]), 1)
         placed = refs.query_positions
-        self.positions = self.queries if placed is None else column(placed[0])
+        self.positions = self.queries if placed is None else placed[...]
         self.band = visible_band(self.problem, self.scalars, step.batch) if is_masked else None
         self._visible = self._visible_to_all_heads()
 
@@ -47,25 +49,26 @@ class Tile:
         return range(kv_head * count, (kv_head + 1) * count)
 
     def query_rows(self, placement: Placement, ref: Any, head: int) -> Array:
-        return ref[HeadBlocks(placement, self.tiles.heads).head(head)]
+        return read_head(ref, HeadBlocks(placement, self.tiles.heads), head)
 
     def key_rows(
         self, placement: Placement, refs: tuple, kv_head: int, cleaned: bool = True
     ) -> Array:
         """K or V. If `cleaned`, with zeros past the length: a weight of 0 does not cancel NaN."""
-        head = HeadBlocks(placement, self.tiles.kv_heads).head(kv_head)
-        rows = jnp.concatenate([ref[head] for ref in refs])
+        if self.tiles.interleaved:  # `refs` then holds one copy in float32.
+            rows = refs[0][kv_head :: self.tiles.kv_heads, :].astype(self.problem.geometry.dtype)
+        else:
+            blocks = HeadBlocks(placement, self.tiles.kv_heads)
+            rows = jnp.concatenate([read_head(ref, blocks, kv_head) for ref in refs])
         has_tail = self.scalars.key_lengths is not None or placement.length % self.tiles.keys
         if self.band is None or not (cleaned and has_tail):
             return rows
-        return zero_unless(_iota(rows.shape, 0) < self.band.columns - self.first_key, rows)
+        return zero_where(iota(rows.shape, 0) >= self.band.columns - self.first_key, rows)
 
     def matmul(self, left: Array, right: Array, right_axis: int) -> Array:
         """Contracts the last axis of `left`, which is rounded to the dtype of `right`."""
-        precision = lax.Precision.DEFAULT
-        if right.dtype == jnp.float32:  # The default would round it to bfloat16.
-            is_highest = self.problem.precision == lax.Precision.HIGHEST
-            precision = lax.Precision.HIGHEST if is_highest else lax.Precision.HIGH
+        # The default would round float32 to bfloat16.
+        precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else lax.Precision.DEFAULT
         axes = (((1,), (right_axis,)), ((), ()))
         return lax.dot_general(left.astype(right.dtype), right, axes, precision, jnp.float32)
 
@@ -76,26 +79,31 @@ class Tile:
         capped = score.scaled(products, scale, self.problem.softcap)
         bias = alibi = None
         if self.refs.bias is not None:
-            bias = self._read(self.refs.bias, head, jnp.float32)
+            bias = self._read(self.refs.bias, head)
         if (slopes := self.scalars.alibi_slopes) is not None:
             alibi = self.alibi(slopes[head_index(self.step, head)])
         visible = self._visible
         if visible is not None and self.refs.mask is not None:
-            visible &= self._read(self.refs.mask, head, jnp.int32) != 0
+            visible &= self._read(self.refs.mask, head) == 1
         return Scores(capped, score.biased(capped, bias, alibi).masked(visible), self._keep(head))
 
     def alibi(self, slope: Array) -> Array:
         positions = self.positions + query_offset(self.problem, self.scalars, self.step.batch)
-        return score.alibi(jnp.full(self.keys.shape, slope), positions, self.keys)
+        slopes = jnp.full(self.keys.shape, slope)
+        return respelt(score.alibi, slopes, self.across(positions), self.keys)
+
+    def across(self, column: Array) -> Array:
+        return across(column, self.tiles.keys)
 
     def _visible_to_all_heads(self) -> Array | None:
         if self.band is None:
             return None
-        start, stop = self.band.bounds(self.queries, self.positions)
-        keys = jnp.broadcast_to(self.keys, self.shape)
-        conditions = [keys < stop] if self.band.low is None else [keys < stop, start <= keys]
-        if self.refs.query_segments is not None:
-            conditions.append(column(self.refs.query_segments[0]) == self.refs.key_segments[...])
+        start, stop = respelt(self.band.bounds, self.queries, self.positions)
+        conditions = [self.keys < self.across(stop)]
+        if self.band.low is not None:
+            conditions.append(self.across(start) <= self.keys)
+        if (ids := self.refs.query_segments) is not None:
+            conditions.append(self.across(ids[...]) == self.refs.key_segments[...])
         return reduce(and_, conditions)
 
     def _keep(self, head: int) -> Array | None:
@@ -106,27 +114,14 @@ class Tile:
             seed = jnp.full(index.shape, seeds[*head_index(self.step, head), side])
             return dropout.position_hash(seed.astype(jnp.uint32), index)
 
-        return dropout.kept(
-            hashed(0, self.queries), hashed(1, self.keys), self.problem.dropout_rate
-        )
+        hashes = self.across(hashed(0, self.queries)), hashed(1, self.keys)
+        return respelt(dropout.kept, *hashes, self.problem.dropout_rate)
 
-    def _read(self, ref: Any, head: int, dtype: Any) -> Array:
-        return jnp.broadcast_to(ref[head if ref.shape[0] > 1 else 0].astype(dtype), self.shape)
+    def _read(self, ref: Any, head: int) -> Array:
+        block = ref[head if ref.shape[0] > 1 else 0]
+        return jnp.broadcast_to(block.astype(jnp.float32), self.shape)
 
 
 def head_index(step: Step, head: int) -> tuple[Array, Array]:
     """Where a head of this step is in a `[batch, heads]` table."""
     return step.batch, step.head_block * step.tiles.heads + head
-
-
-def column(vector: Array) -> Array:
-    return jnp.expand_dims(vector, -1)
-
-
-def zero_unless(condition: Array, values: Array) -> Array:
-    """Selects in float32, as chips before v6e have no narrower vector arithmetic."""
-    return jnp.where(condition, values.astype(jnp.float32), 0.0).astype(values.dtype)
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return lax.broadcasted_iota(jnp.int32, shape, axis)

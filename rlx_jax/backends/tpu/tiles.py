@@ -1,5 +1,6 @@
 """Chooses the heads, queries and keys of a grid step, within the chip's vector memory (VMEM)."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ class Tiles:
     queries: int
     keys: int
     span: int = 0  # Backward only: the keys whose gradients stay in VMEM through one launch.
+    # K and V come as `[keys * heads, 128]`, which is how a TPU stores them. XLA would otherwise
+    # copy a whole cache on every step, to view it as `[keys, heads * 128]`.
+    interleaved: bool = False
     vmem_bytes: int = 0
     vmem_capacity: int = 0
 
@@ -64,7 +68,10 @@ def chip(device: Device) -> pltpu.TpuInfo:
 
 def forward_tiles(problem: Problem, operands: Operands, device: Device) -> Tiles:
     """The largest that fit, or else the smallest."""
-    options = [_sized(problem, operands, x) for x in _candidates(problem, operands, device)]
+    is_short = problem.geometry.query_length <= FEW_QUERIES
+    options = [
+        _sized(problem, operands, x) for x in _candidates(problem, operands, device, is_short)
+    ]
     return next((tiles for tiles in options if tiles.fits), options[-1])
 
 
@@ -74,16 +81,26 @@ def backward_tiles(problem: Problem, operands: Operands, device: Device) -> Tile
 
     def with_longest_span(tiles: Tiles) -> Tiles:
         blocks = pl.cdiv(length, tiles.keys)
-        for launches in range(1, blocks + 1):
-            span = pl.cdiv(blocks, launches) * tiles.keys
-            if (tiles := _sized(problem, operands, replace(tiles, span=span))).fits:
-                break
-        return tiles
 
-    options = list(map(with_longest_span, _candidates(problem, operands, device)))
+        def in_launches(count: int) -> Tiles:
+            span = pl.cdiv(blocks, count) * tiles.keys
+            return _sized(problem, operands, replace(tiles, span=span))
+
+        if (whole := in_launches(1)).fits:  # It needs no float32 dQ, so it may fit where 2 do not.
+            return whole
+        fewest = bisect.bisect(range(blocks), False, lo=1, key=lambda x: in_launches(x).fits)
+        return in_launches(fewest)
+
+    options = list(map(with_longest_span, _candidates(problem, operands, device, is_short=False)))
     fitting = [tiles for tiles in options if tiles.fits] or options[-1:]
     long_enough = min(length, 4 * LARGEST_BLOCK, max(tiles.span for tiles in fitting))
     return next(tiles for tiles in fitting if tiles.span >= long_enough)
+
+
+def is_crowded(tiles: Tiles, geometry: Geometry) -> bool:
+    """Whether so many heads share a block that it overflows, or that dQ's trips outweigh a copy."""
+    has_short_span = 0 < tiles.span < min(geometry.key_length, LARGEST_BLOCK)
+    return not tiles.fits or (has_short_span and tiles.kv_heads > 1)
 
 
 def page_rows(operands: Operands, keys: int) -> int:
@@ -91,9 +108,10 @@ def page_rows(operands: Operands, keys: int) -> int:
     return keys if operands.page_table is None else math.gcd(operands.qkv[1].shape[1], keys)
 
 
-def _candidates(problem: Problem, operands: Operands, device: Device) -> Iterator[Tiles]:
+def _candidates(
+    problem: Problem, operands: Operands, device: Device, is_short: bool
+) -> Iterator[Tiles]:
     geometry, capacity = problem.geometry, chip(device).vmem_capacity_bytes
-    is_short = geometry.query_length <= FEW_QUERIES
     largest = LARGEST_BLOCK
     if (left := problem.window[0]) is not None and (right := problem.window[1]) is not None:
         # A block much wider than the window is mostly masked, but a step must be worth its start.
@@ -102,12 +120,26 @@ def _candidates(problem: Problem, operands: Operands, device: Device) -> Iterato
     # Whole registers, which hold 16 rows of bfloat16 and 32 of an int8 mask.
     few = 16 if geometry.query_length <= 16 and operands.mask is None else FEW_QUERIES
     shapes = [shape for shape in _SHAPES if shape[0] <= largest]
-    for (rows, columns), (heads, kv_heads) in itertools.product(shapes, _head_counts(geometry)):
+    counts = _head_counts(geometry, most=32 if is_short else 8)
+    choices = list(itertools.product([False], shapes, counts))
+    if is_short and _can_interleave(geometry):
+        narrowest = (LANES, LANES // 2)  # Doubled below.
+        all_heads = (geometry.num_heads, geometry.num_kv_heads)
+        choices[:0] = [(True, shape, all_heads) for shape in (*shapes, narrowest)]
+    for interleaved, (rows, columns), (heads, kv_heads) in choices:
         keys = _even_block(geometry.key_length, 2 * columns if is_short else columns)
         if operands.page_table is not None:
             keys = min(keys, _MOST_PAGES * page_rows(operands, keys))
         queries = few if is_short else _even_block(geometry.query_length, rows)
-        yield Tiles(heads, kv_heads, queries, keys, vmem_capacity=capacity)
+        yield Tiles(heads, kv_heads, queries, keys, interleaved=interleaved, vmem_capacity=capacity)
+
+
+def _can_interleave(geometry: Geometry) -> bool:
+    """Strided loads need rows of exactly 128 lanes, and the kernel unrolls over all heads."""
+    is_apart = geometry.layout == "BSHD" and not geometry.packed and geometry.num_kv_heads > 1
+    return (
+        is_apart and geometry.head_dim == geometry.value_dim == LANES and geometry.num_heads <= 64
+    )
 
 
 def _even_block(length: int, largest: int) -> int:
@@ -115,7 +147,7 @@ def _even_block(length: int, largest: int) -> int:
     return pl.cdiv(length, pl.cdiv(length, largest) * LANES) * LANES
 
 
-def _head_counts(geometry: Geometry) -> list[tuple[int, int]]:
+def _head_counts(geometry: Geometry, most: int) -> list[tuple[int, int]]:
     """The query and key heads that a step may take, best first. The kernel unrolls over them.
 
     The heads of a group share the copy of their keys. Several groups only save steps, which
@@ -133,7 +165,6 @@ def _head_counts(geometry: Geometry) -> list[tuple[int, int]]:
     counts = [(heads, 1) for heads in divisors(geometry.group)]
     counts += [(each * geometry.group, each) for each in divisors(geometry.num_kv_heads)[1:]]
     fewest, *others = filter(is_legal, counts)
-    most = 32 if geometry.query_length <= FEW_QUERIES else 8
     joins_groups = geometry.query_length <= LARGEST_BLOCK // 2
     others = [x for x in others if x[0] <= most and (joins_groups or x[1] == 1)]
     return [*others[::-1], fewest]
@@ -154,7 +185,9 @@ def _sized(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
     scores = padded_bytes((tiles.queries, tiles.keys), 4)
     total = blocks(tiles.queries, tiles.heads, "query", "output")
     total += blocks(tiles.keys, tiles.kv_heads, "key", "value")
-    total += 2 * sums(tiles.heads + 2, 8, tiles.queries, tiles.keys)  # Statistics, ids, positions.
+    total += 2 * (sums(tiles.heads, 8, tiles.queries) + sums(1, 8, tiles.keys))  # Statistics, ids.
+    for array in (operands.query_segments, operands.query_positions):
+        total += 0 if array is None else 2 * sums(1, tiles.queries, LANES)
     for array in (operands.bias, operands.mask):
         if array is not None:
             shape = score_block_shape(array.shape, tiles)
@@ -169,7 +202,8 @@ def _sized(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
             shape = score_block_shape(operands.bias.shape, tiles)
             total += padded_bytes(shape, 4 + 2 * operands.bias.dtype.itemsize)
     else:
-        total += sums(tiles.heads, tiles.queries, geometry.value_dim, 1, 1)
+        total += sums(tiles.heads, tiles.queries, geometry.value_dim, LANES, LANES)
+        total += tiles.interleaved * sums(tiles.kv_heads, tiles.keys, LANES, LANES)
         scores *= tiles.heads // tiles.kv_heads if tiles.queries <= FEW_QUERIES else 1
     # One head's operands, widened to float32 to be masked, are live beside its scores.
     total += sums(1, tiles.queries + tiles.keys, geometry.head_dim, geometry.value_dim)

@@ -1,0 +1,58 @@
+"""Moves values within vector registers, which hold 8 rows by 128 lanes of 32 bits.
+
+A number for each row is kept as a column: `[rows, 128]`, the same in every lane.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from rlx_jax.layout.blocks import ALL_ROWS, LANES, HeadBlocks
+
+SUBLANES = 8
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def column(vector: Array) -> Array:
+    return jnp.broadcast_to(vector[:, None], (len(vector), LANES))
+
+
+def across(column: Array, width: int) -> Array:
+    return jnp.tile(column, (1, pl.cdiv(width, LANES)))[:, :width]
+
+
+def row_sums(values: Array) -> Array:
+    """As `[1, rows]`."""
+    return column(values.sum(1)).T[:1]
+
+
+def zero_where(condition: Array, values: Array) -> Array:
+    """Selects in float32, as chips before v6e have no narrower vector arithmetic."""
+    return jnp.where(condition, 0.0, values.astype(jnp.float32)).astype(values.dtype)
+
+
+def read_head(ref: Any, blocks: HeadBlocks, head: int) -> Array:
+    """Loads whole runs of lanes and cuts them in float32: narrower types take only some slices."""
+    if blocks.placement.order == "BHSD":
+        return ref[head]
+    _, lanes = blocks.head(head)
+    start, stop = lanes.start // LANES * LANES, pl.cdiv(lanes.stop, LANES) * LANES
+    runs = ref[:, start : min(stop, ref.shape[1])]
+    if runs.shape[1] == blocks.placement.dim:
+        return runs
+    return runs.astype(jnp.float32)[:, lanes.start - start : lanes.stop - start].astype(ref.dtype)
+
+
+def write_heads(ref: Any, heads: Sequence[Array], rows: Any = ALL_ROWS) -> None:
+    """Fills a block from its heads in float32, likewise with a store of whole runs."""
+    if len(ref.shape) == 2:
+        ref[rows] = jnp.concatenate(heads, 1).astype(ref.dtype)
+    else:
+        for head, values in enumerate(heads):
+            ref[head, rows] = values.astype(ref.dtype)
