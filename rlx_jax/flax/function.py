@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from rlx_jax import arguments
+from rlx_jax import arguments, transforms
 from rlx_jax.attention import Call, describe_packed, describe_separate, run_compiled
 from rlx_jax.layout import Layout
 from rlx_jax.options import Options
@@ -175,15 +175,16 @@ def _map_first_axis(run: Any, named: dict[str, Any], own_dropout: bool) -> Any:
 def _weights(call: Call) -> Array:
     """`[B,H,Sq,Sk]`, before dropout: a softmax is the gradient of its log-sum-exp."""
     sizes, operands = call.problem.geometry, call.operands
-    shape = (sizes.batch, sizes.num_heads, sizes.query_length, sizes.key_length)
-    rows = Layout(sizes.batch, 1)
-    problem = replace(
-        call.problem, implementation="reference", return_residual=True, bias_rows=rows
-    )
+    dense = replace(call.problem, implementation="reference", return_residual=True)
+    biased = replace(dense, bias_rows=Layout(sizes.batch, 1))
 
     def total(bias: Array) -> Array:
-        return Call(call.storage, problem, operands._replace(bias=bias)).run()[1].sum()
+        return Call(call.storage, biased, operands._replace(bias=bias)).run()[1].sum()
 
-    bias = jnp.zeros(()) if operands.bias is None else operands.bias
-    weights = jax.grad(total)(jnp.broadcast_to(bias.astype(problem.accumulator_dtype), shape))
-    return weights.astype(sizes.dtype).reshape(*call.storage.output_shape[:-3], *shape[1:])
+    # Spread over devices like the scores, or its gradient would be gathered or summed over them.
+    residual: Any = transforms.attend(dense, operands).residual
+    bias = jnp.zeros_like(residual).swapaxes(1, 2)[..., None].repeat(sizes.key_length, -1)
+    if operands.bias is not None:
+        bias += operands.bias.astype(bias.dtype)
+    weights = jax.grad(total)(bias)
+    return weights.astype(sizes.dtype).reshape(*call.storage.output_shape[:-3], *weights.shape[1:])

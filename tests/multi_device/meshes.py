@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax import P, lax
 
 import rlx_jax
 from tests.multi_device.support import AUTO, EXPLICIT, arrays, attend, both_passes, moves, placed
 from tests.support.described_gpu import described_h100s
+from tests.test_flax_linen import H, X, parameters
 from tests.test_transforms import assert_close, normal, two_orders
 
 on_either_mesh = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -143,6 +145,17 @@ def test_inside_shard_map(other, implementation):
 
     mesh = mesh_of(EXPLICIT, other)
     check(mesh, qkv() | arrays(bias=(1, 4, 5, 7)), BOTH | {"bias": P(None, "heads")}, transform)
+
+
+def test_flax_sows_each_devices_own_weights_inside_shard_map():
+    def weights(inputs, function=rlx_jax.flax.attention_fn):
+        module = linen.MultiHeadDotProductAttention(H, attention_fn=function)
+        variables = {"params": parameters()}
+        return module.apply(variables, inputs, sow_weights=True, mutable="intermediates")[1]
+
+    each = jax.shard_map(weights, mesh=mesh_of(AUTO), in_specs=P("batch"), out_specs=P("batch"))
+    expected = jax.jit(functools.partial(weights, function=linen.dot_product_attention))(X)
+    assert_close(jax.jit(each)(X), expected)
 
 
 @on_either_mesh
