@@ -18,7 +18,7 @@ def is_traced(value: Any) -> bool:
 
 
 def integers(name: str, value: Any, axes: str, shape: tuple[int | None, ...]) -> Indices:
-    """An integer array of `shape`, where None is any size."""
+    """An integer array of `shape`, where None is any size. A traced one comes as int32."""
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     fits = array.ndim == len(shape) and all(
         want in (None, size) for size, want in zip(array.shape, shape, strict=True)
@@ -28,7 +28,7 @@ def integers(name: str, value: Any, axes: str, shape: tuple[int | None, ...]) ->
         raise ValueError(
             f"{name} must be integers of shape {wanted}, got {array.dtype}{list(array.shape)}"
         )
-    return array
+    return narrow_distances(array) if is_traced(array) else array
 
 
 def check_range(name: str, array: Indices, low: int, high: int, meaning: str) -> None:
@@ -38,9 +38,16 @@ def check_range(name: str, array: Indices, low: int, high: int, meaning: str) ->
 
 
 def check_sizes(**sizes: Any) -> None:
+    """Those that are None are left to their defaults."""
+    require_sizes(**{name: size for name, size in sizes.items() if size is not None})
+
+
+def require_sizes(least: int = 1, /, **sizes: Any) -> None:
     for name, size in sizes.items():
-        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
-            raise ValueError(f"{name} must be a positive Python int (static in jit), got {size}")
+        is_known = not is_traced(size) and not np.ndim(size)
+        if not (is_known and is_host_integers(np.asarray(size)) and size >= least):
+            kind = "a positive" if least else "0 or a positive"
+            raise ValueError(f"{name} must be {kind} Python int (static in jit), got {size}")
 
 
 def narrow_distances(array: Any) -> Any:

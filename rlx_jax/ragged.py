@@ -85,7 +85,8 @@ def _attend(
 def lengths_to_offsets(lengths: ArrayLike) -> Int32[Array, " sequences+1"]:
     """`[3, 0, 2]` gives `[0, 3, 3, 5]`."""
     lengths = indices.integers("lengths", lengths, "[N]", (None,))
-    indices.check_range("lengths", lengths, 0, 2**31 - 1, "the largest int32")
+    for name, values in (("lengths", lengths), ("the sum of lengths", lengths.sum(keepdims=True))):
+        indices.check_range(name, values, 0, 2**31 - 1, "the largest int32")
     return jnp.cumulative_sum(jnp.asarray(lengths, jnp.int32), include_initial=True)
 
 
@@ -96,6 +97,7 @@ def offsets_to_lengths(offsets: ArrayLike) -> Int32[Array, " sequences"]:
 
 def offsets_to_segment_ids(offsets: ArrayLike, total: int) -> Int32[Array, " total"]:
     """The sequence of each of `total` tokens, and `N` for those after the last offset."""
+    indices.require_sizes(0, total=total)
     offsets = _inside(_checked_offsets("offsets", offsets, total), total)
     tokens = jnp.arange(total, dtype=jnp.int32)
     # On a GPU the first is one kernel, and the second one for every two halvings.
@@ -106,15 +108,18 @@ def offsets_to_segment_ids(offsets: ArrayLike, total: int) -> Int32[Array, " tot
 def segment_ids_to_offsets(segment_ids: ArrayLike, count: int) -> Int32[Array, " count+1"]:
     """The offsets of `count` sequences from ascending ids. Ids from `count` on are padding."""
     ids = indices.integers("segment_ids", segment_ids, "[T]", (None,))
-    indices.check_sizes(count=count)
+    indices.require_sizes(count=count)
     if not indices.is_traced(ids) and ((ids[1:] < ids[:-1]).any() or (ids < 0).any()):
         raise ValueError(f"segment_ids must ascend and not be negative, got {ids}; sort the tokens")
-    return jnp.searchsorted(jnp.asarray(ids, jnp.int32), jnp.arange(count + 1, dtype=jnp.int32))
+    return jnp.searchsorted(indices.narrow_distances(ids), jnp.arange(count + 1, dtype=jnp.int32))
 
 
 def pad(tokens: ArrayLike, offsets: ArrayLike, length: int) -> Shaped[Array, "N length ..."]:
     """From `[T,...]` to a batch padded with zeros. Traced sequences are cut at `length`."""
     tokens = jnp.asarray(tokens)
+    if not tokens.ndim:
+        raise ValueError("tokens must be [T,...], got a scalar")
+    indices.require_sizes(0, length=length)
     offsets = _checked_offsets("offsets", offsets, len(tokens))
     lengths = offsets[1:] - offsets[:-1]
     indices.check_range("each sequence's length", lengths, 0, length, "the padded length")
@@ -135,10 +140,13 @@ def unpad(
         raise ValueError(f"padded must be [N,S,...], got {padded.shape}")
     count, length = padded.shape[:2]
     total = count * length if total is None else total
+    indices.require_sizes(0, total=total)
     lengths = indices.integers("lengths", lengths, "[N]", (count,))
     indices.check_range("lengths", lengths, 0, length, "the padded length")
     indices.check_range("the sum of lengths", lengths.sum(keepdims=True), 0, total, "total")
     offsets = _inside(lengths_to_offsets(_inside(lengths, length)), total)
+    if not count * length:
+        return jnp.zeros((total, *padded.shape[2:]), padded.dtype), offsets
     ids = offsets_to_segment_ids(offsets, total)
     within = jnp.arange(total, dtype=jnp.int32) - offsets[ids]
     return padded.at[ids, within].get(mode="fill", fill_value=0), offsets

@@ -14,6 +14,7 @@ from rlx_jax import KVCache, PagedKVCache, cached_attention, dot_product_attenti
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import HOPPER, XLA, on
 from tests.support.calls import normal, random_call, slopes
+from tests.support.described_gpu import described_h100
 
 both = pytest.mark.parametrize("kind", [KVCache, PagedKVCache])
 
@@ -35,6 +36,11 @@ def count_up(cache, first, lengths, run=compiled_step):
 
 def tiny(kind, **options):
     return kind.create(2, 36, 1, 1, jnp.float32, **options)
+
+
+def assert_no_page_is_lost(cache):
+    table, stack, free = jax.device_get((cache.page_table, cache.free_pages, cache.num_free_pages))
+    assert sorted([*table[table >= 0], *stack[:free]]) == list(range(cache.num_pages))
 
 
 @both
@@ -74,6 +80,73 @@ def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
         assert not outputs[~real].any()
     assert cache.lengths.tolist() == totals
     assert_accurate({"output": output[None]}, call)
+
+
+def newest_attend(query, key, value):
+    """In float64, from `[S,H,D]` queries that are the last positions of one key head's `[S,D]`."""
+    scores = np.float64(query).swapaxes(0, 1) @ np.float64(key).T / np.sqrt(key.shape[1])
+    weights = np.exp(scores) * np.tri(len(query), len(key), len(key) - len(query))
+    return (weights / weights.sum(-1, keepdims=True) @ np.float64(value)).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("paging", [{}, {"page_size": 64, "num_pages": 18}], ids=["rows", "pages"])
+@on(XLA, HOPPER)
+def test_speculative_steps_in_reused_slots_compile_once(paging, backend):
+    rng, traces = np.random.default_rng(0), []
+    cache = (PagedKVCache if paging else KVCache).create(3, 900, 1, 64, jnp.float16, **paging)
+    prompts, lengths = np.float16(rng.standard_normal((3, 700, 2, 64))), [700, 62, 190]
+    cache = cache.append(prompts[:, :, :1], prompts[:, :, 1:], lengths)
+    stored = [prompt[:length] for prompt, length in zip(prompts, lengths, strict=True)]
+
+    @jax.jit(donate_argnums=0)
+    def speculate(cache, query, draft, counts, rejected, finished):
+        traces.append(None)
+        chunk = (query, draft[:, :, :1], draft[:, :, 1:], counts)
+        cache, output = step(cache, *chunk, implementation=backend.implementation)
+        return cache.truncate(cache.lengths - rejected).release(finished), output
+
+    for turn in range(9):
+        query, draft = (np.float16(rng.standard_normal((3, 5, heads, 64))) for heads in (4, 2))
+        counts, finished = rng.integers(6, size=3), np.arange(3) == turn - 5
+        rejected = rng.integers(counts + 1)
+        with backend.context():
+            cache, output = speculate(cache, query, draft, counts, rejected, finished)
+            output = np.asarray(output)
+        for row, count in enumerate(counts):
+            tokens = np.concatenate([stored[row], draft[row, :count]])
+            expected = newest_attend(query[row, :count], *tokens.swapaxes(0, 1))
+            np.testing.assert_allclose(output[row, :count], expected, rtol=2e-3, atol=2e-3)
+            assert not output[row, count:].any()
+            stored[row] = tokens[: 0 if finished[row] else len(tokens) - rejected[row]]
+        assert cache.lengths.tolist() == list(map(len, stored))
+    assert len(traces) == 1
+    if paging:
+        assert_no_page_is_lost(cache)
+
+
+def own_table(batch, capacity, heads, dim, dtype):
+    pool = jnp.zeros((batch * capacity // 16, 16, heads, dim), dtype)
+    table = jnp.arange(len(pool)).reshape(batch, -1)
+    return PagedKVCache.from_arrays(pool, pool, table, np.zeros(batch, int))
+
+
+@pytest.mark.parametrize(
+    ("create", "batch", "kernels"),
+    [(KVCache.create, 1, 3), (own_table, 4, 4), (PagedKVCache.create, 32, 5)],
+    ids=["rows", "own_table", "pages"],
+)
+def test_a_donated_append_launches_few_gpu_kernels(create, batch, kernels):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([described_h100()], ("device",)), jax.P())
+    cache, token = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        jax.eval_shape(
+            lambda: (create(batch, 2**16, 8, 128, "float16"), jnp.ones((batch, 1, 8, 128), "half"))
+        ),
+    )
+    compiled = jax.jit(type(cache).append, donate_argnums=0).lower(cache, token, token).compile()
+    program = compiled.as_text().partition("\nENTRY")[2]
+    assert 0 < len(re.findall(r" (?:fusion|copy|while|custom-call)\(", program)) <= kernels
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
 @both
@@ -124,10 +197,55 @@ def test_pages_return_to_the_pool():
     cache = shorten(cache, np.array([11, 30]), np.array([False, False]))
     cache, means = count_up(cache, 16, [0, 5])
     np.testing.assert_allclose(means, [5, 10])
-    assert cache.page_table.tolist() == [[0, -1, -1], [2, 1, -1]]
+    assert (np.asarray(cache.page_table) >= 0).tolist() == [[1, 0, 0], [1, 1, 0]]
+    assert_no_page_is_lost(cache)
     cache = shorten(cache, cache.lengths, np.array([True, True]))
     assert cache.num_free_pages == 3 and sorted(cache.free_pages.tolist()) == [0, 1, 2]
     assert (np.asarray(cache.page_table) == -1).all()
+
+
+@pytest.mark.parametrize("batch", [3, 600])
+def test_a_refused_request_for_pages_holds_up_no_other(batch):
+    @jax.jit
+    def run(tokens, lengths):
+        cache = PagedKVCache.create(batch, 32, 1, 1, jnp.float32, num_pages=3)
+        cache = cache.append(tokens, tokens, lengths)
+        return cache, cache.truncate(lengths // 2)
+
+    lengths = np.pad([32, 32, 1], (batch - 3, 0))
+    cache, halved = run(np.ones((batch, 32, 1, 1), np.float32), lengths)
+    assert cache.lengths.tolist()[-3:] == [32, 0, 1]
+    assert np.flatnonzero(cache.overflowed).tolist() == [batch - 2]
+    assert_no_page_is_lost(cache)
+    assert_no_page_is_lost(halved)
+
+
+@on(XLA, HOPPER)
+def test_traced_pages_outside_the_pool_spoil_only_their_sequence(backend):
+    pool = np.broadcast_to(np.arange(4, dtype=np.float16)[:, None, None, None], (4, 16, 1, 64))
+
+    @jax.jit
+    def attend(pool, table):
+        cache = PagedKVCache.from_arrays(pool, pool, table, [32, 32, 32, 16])
+        query = jnp.zeros((4, 1, 2, 64), pool.dtype)
+        return cached_attention(query, cache, implementation=backend.implementation)
+
+    with backend.context():
+        output = np.asarray(attend(pool, np.array([[0, 2**30], [3, 2], [-(2**30), 4], [1, 2**30]])))
+    np.testing.assert_array_equal(output.mean((1, 2, 3)), [np.nan, 2.5, np.nan, 1])
+
+
+def test_wide_traced_integers_do_not_wrap():
+    @jax.jit
+    def run(wide):
+        cache = KVCache.from_arrays(POOL[:2], POOL[:2], [5, 5])
+        paged = PagedKVCache.from_arrays(POOL, POOL, wide[:, None], [5, 5])
+        shortened = cache.truncate(wide).release(wide)
+        return cache.append(TOKEN, TOKEN, wide).overflowed, paged.overflowed, shortened.lengths
+
+    with jax.enable_x64():
+        *overflowed, lengths = jax.device_get(run(np.array([2**32, 2**32 + 1])))
+    assert np.all(overflowed) and lengths.tolist() == [5, 5]
 
 
 def test_a_user_table_shares_pages_and_is_never_left():
@@ -139,6 +257,7 @@ def test_a_user_table_shares_pages_and_is_never_left():
 
     cache, means = count_up(np.array([[0, 3], [0, 1]]), 16, [3, 1], run)
     np.testing.assert_allclose(means, [9, 8], rtol=1e-6)
+    assert cache.append(TOKEN, TOKEN).lengths.tolist() == [20, 18]
     assert cache.value[3, :4].ravel().tolist() == [16, 17, 18, 51]
     for table in ([[0, -1], [0, 4]], [[-7, 3], [2**30, 1]]):
         cache, means = count_up(np.array(table), 99, [3, 1], run)
@@ -221,6 +340,7 @@ TOKEN, POOL = np.ones((2, 1, 1, 1), np.float32), np.ones((4, 16, 1, 1), np.float
 BAD = {
     "capacity must be a positive": lambda _: KVCache.create(2, 0, 1, 1, jnp.float32),
     "page_size must be a positive": lambda _: tiny(PagedKVCache, page_size=0),
+    "num_kv_heads must be a positive": lambda _: KVCache.create(2, 4, None, 1, jnp.float32),
     "floating dtype": lambda _: KVCache.create(2, 4, 1, 1, jnp.int8),
     "one token has S = 1": lambda cache: cache.append(TOKEN[:, 0], TOKEN[:, 0]),
     r"value must be \[B,S": lambda cache: cache.append(TOKEN, TOKEN.repeat(2, 1)),
@@ -230,6 +350,9 @@ BAD = {
     "the last sequence": lambda cache: cache.release(2),
     "last page.*got 4": lambda _: PagedKVCache.from_arrays(POOL, POOL, [[0, 4]], [3]),
     "within the lengths": lambda _: PagedKVCache.from_arrays(POOL, POOL, [[0, -1]], [17]),
+    "sequence 0 would write to page 0": lambda _: PagedKVCache.from_arrays(
+        POOL, POOL, [[1, 0], [0, 2]], [16, 16]
+    ).append(TOKEN, TOKEN),
     "the capacity.*got 17": lambda _: KVCache.from_arrays(POOL, POOL, [1, 1, 1, 17]),
     "one batch size": lambda cache: cached_attention(TOKEN[:1], cache),
     r"query must be \[B,S,H,D\]": lambda cache: cached_attention(TOKEN[:, 0], cache),

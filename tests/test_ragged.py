@@ -1,7 +1,6 @@
 """Ragged attention against the oracle with a dense mask, and the conversions around it."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -95,12 +94,15 @@ def test_vmap_over_offsets_equals_a_loop():
     np.testing.assert_allclose(jax.jit(jax.vmap(attend))(offsets), expected, atol=1e-6)
 
 
-def test_bad_traced_offsets_stay_inside_the_data():
-    query = jnp.ones((9, 1, 4))
-    attend = jax.jit(lambda *ends: rlx_jax.ragged_attention(*[query] * 3, *ends, is_causal=True))
-    for bad in ([0, 7, 3], [0, 4, 2**31 - 1], [-5, -2, 4], [3, 5, 9]):
-        output = attend(np.array(bad), np.array(bad[::-1]))
-        assert np.isin(np.round(output, 5), (0, 1)).all()
+@on(XLA, HOPPER)
+def test_bad_traced_offsets_stay_inside_the_data(backend):
+    tokens = np.ones((300, 1, 64), np.float16)
+    options = {"is_causal": True, "implementation": backend.implementation}
+    attend = jax.jit(lambda x, *ends: rlx_jax.ragged_attention(0 * x, x, x, *ends, **options))
+    for bad in ([0, 270, 30], [0, 140, 2**31 - 1], [-500, -2, 4], [130, 150, 300]):
+        with backend.context():
+            output = np.asarray(attend(tokens, np.array(bad), np.array(bad[::-1])))
+        assert np.isin(output, (0, 1)).all()
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -166,6 +168,11 @@ def test_conversions_agree():
 
 def test_no_tokens_pad_to_zeros():
     assert ragged.pad(np.ones(0), [0, 0], 2).tolist() == [[0, 0]]
+    assert ragged.unpad(np.ones((1, 0)), [0], total=2)[0].tolist() == [0, 0]
+
+
+def test_wide_padding_ids_do_not_wrap():
+    assert ragged.segment_ids_to_offsets([0, 1, 2**32], 2).tolist() == [0, 1, 2]
 
 
 def attend(*offsets, shape=(8, 2, 4), **options):
@@ -184,6 +191,9 @@ BAD = {
     "no meaning here": lambda: attend([0, 8], query_offset=1),
     "padded length.*got 5": lambda: ragged.pad(np.ones(8), [0, 5], 4),
     "sum of lengths": lambda: ragged.unpad(np.ones((2, 4)), [4, 3], total=6),
+    "sum of lengths.*int32": lambda: ragged.lengths_to_offsets([2**31 - 1, 1]),
+    "total must.*static": lambda: jax.jit(ragged.offsets_to_segment_ids)(np.array([0, 2]), 2),
+    "length must.*got 2.5": lambda: ragged.pad(np.ones(8), [0, 2], 2.5),
     "must ascend": lambda: ragged.segment_ids_to_offsets([1, 0], 2),
     "lengths must lie": lambda: ragged.lengths_to_offsets([2, -1]),
 }

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Int32
 
@@ -52,7 +52,7 @@ class Cache(ABC):
             return self
         cache = _append(self, key, value, jnp.asarray(lengths, jnp.int32))
         if not indices.is_traced(cache.overflowed):
-            self._raise_if_refused(np.asarray(cache.overflowed), np.asarray(lengths))
+            self._check_append(np.asarray(lengths, np.int32), np.asarray(cache.overflowed))
         return cache
 
     def truncate(self, lengths: ArrayLike) -> Self:
@@ -68,12 +68,34 @@ class Cache(ABC):
         return replace(cache, overflowed=self.overflowed & ~chosen)
 
     @abstractmethod
-    def _reserve(self, lengths: Array, width: int) -> tuple[Self, Bool[Array, " batch"]]:
-        """Finds room to grow by at most `width` to `lengths`, and says which sequences got it."""
+    def _grown(self, counts: Array, width: int) -> Self:
+        """With room found for `counts` more tokens of a chunk of `width`, and them counted."""
 
     @abstractmethod
     def _locate(self, positions: Int32[Array, "batch tokens"]) -> tuple[Array, Array]:
         """Indices into the first two axes of `key` and `value`."""
+
+    def _refuses(self, counts: Array, width: int) -> Bool[Array, " batch"]:
+        invalid = (counts < 0) | (counts > width)
+        return self.overflowed | invalid | (self.lengths + counts > self.capacity)
+
+    def _counted(self, counts: Array, width: int, refused: Array) -> Self:
+        """Each field follows from the one before, which makes one kernel even of a batch of 1."""
+        chunk_width = jnp.where(refused, 0, jnp.int32(width))
+        counts = counts.clip(0, chunk_width)
+        return replace(
+            self,
+            lengths=self.lengths + counts,
+            overflowed=refused,
+            chunk_width=chunk_width,
+            chunk_lengths=counts,
+        )
+
+    def _last_chunk(self) -> tuple[Int32[Array, "batch 1"], Int32[Array, "batch 1"]]:
+        """Its first position and its end, for a scatter to read."""
+        # Without the barrier XLA has each scatter work from the old state, which it then copies.
+        stop, counts = lax.optimization_barrier((self.lengths, self.chunk_lengths))
+        return (stop - counts)[:, None], stop[:, None]
 
     def _room(self) -> str:
         return f"the capacity is {self.capacity}"
@@ -109,12 +131,12 @@ class Cache(ABC):
                 )
         return key, value
 
-    def _raise_if_refused(self, overflowed: np.ndarray, lengths: np.ndarray) -> None:
-        for row in np.flatnonzero(overflowed & (lengths > 0)):
+    def _check_append(self, counts: np.ndarray, refused: np.ndarray) -> None:
+        for row in np.flatnonzero(refused & (counts > 0)):
             why = "it overflowed before" if self.overflowed[row] else self._room()
             raise ValueError(
                 f"cache overflow: sequence {row} holds {self.lengths[row]} tokens and cannot take "
-                f"{lengths[row]} more, since {why}; release sequences or create a larger cache"
+                f"{counts[row]} more, since {why}; release sequences or create a larger cache"
             )
 
 
@@ -131,38 +153,31 @@ def _append[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
 
 def _appended[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
     width = key.shape[1]
-    fits = ~cache.overflowed & (counts >= 0) & (counts <= width)
-    fits &= cache.lengths + counts <= cache.capacity
-    cache, granted = cache._reserve(cache.lengths + jnp.where(fits, counts, 0), width)
-    counts = jnp.where(fits & granted, counts, 0)
-
-    token = jnp.arange(width, dtype=jnp.int32)[None]
-    outer, inner = cache._locate(cache.lengths[:, None] + token)
-    outer = jnp.where(token < counts[:, None], outer, len(cache.key))  # Outside, so not written.
+    cache = cache._grown(counts, width)
+    start, stop = cache._last_chunk()
+    positions = start + scatter_steps(cache.batch, width)
+    outer, inner = cache._locate(positions)
+    outer = jnp.where(positions < stop, outer, len(cache.key))  # Outside, so not written.
 
     def write(stored: Array, chunk: Array) -> Array:
         return stored.at[outer, inner].set(
             chunk, mode="drop", unique_indices=True, wrap_negative_indices=False
         )
 
-    return replace(
-        cache,
-        key=write(cache.key, key),
-        value=write(cache.value, value),
-        lengths=cache.lengths + counts,
-        overflowed=~(fits & granted),
-        chunk_width=jnp.full_like(counts, width),
-        chunk_lengths=counts,
-    )
+    return replace(cache, key=write(cache.key, key), value=write(cache.value, value))
+
+
+def scatter_steps(batch: int, count: int) -> Int32[Array, "1 steps"]:
+    """From 0 to `count`, or further: XLA turns a scatter of a single index into several kernels."""
+    return jnp.arange(2 if batch * count == 1 else count, dtype=jnp.int32)[None]
 
 
 def empty_storage(
     leading: tuple[int, int], heads: int, head_dim: int, value_dim: int | None, dtype: DTypeLike
 ) -> tuple[Array, Array]:
-    indices.check_sizes(num_kv_heads=heads, head_dim=head_dim, value_dim=value_dim)
-    key, value = (
-        jnp.zeros((*leading, heads, dim), dtype) for dim in (head_dim, value_dim or head_dim)
-    )
+    value_dim = head_dim if value_dim is None else value_dim
+    indices.require_sizes(num_kv_heads=heads, head_dim=head_dim, value_dim=value_dim)
+    key, value = (jnp.zeros((*leading, heads, dim), dtype) for dim in (head_dim, value_dim))
     return key, value
 
 

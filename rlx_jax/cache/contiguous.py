@@ -30,7 +30,7 @@ class KVCache(Cache):
         value_dim: int | None = None,
     ) -> Self:
         """An empty cache for `batch` sequences of up to `capacity` tokens."""
-        indices.check_sizes(batch=batch, capacity=capacity)
+        indices.require_sizes(batch=batch, capacity=capacity)
         storage = empty_storage((batch, capacity), num_kv_heads, head_dim, value_dim, dtype)
         return cls.from_arrays(*storage, np.zeros(batch, np.int32))
 
@@ -44,8 +44,8 @@ class KVCache(Cache):
     def capacity(self) -> int:
         return self.key.shape[1]
 
-    def _reserve(self, lengths: Array, width: int) -> tuple[Self, Array]:
-        return self, jnp.ones_like(self.overflowed)
+    def _grown(self, counts: Array, width: int) -> Self:
+        return self._counted(counts, width, self._refuses(counts, width))
 
     def _locate(self, positions: Array) -> tuple[Array, Array]:
         return lax.broadcasted_iota(jnp.int32, positions.shape, 0), positions

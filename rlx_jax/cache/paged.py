@@ -6,16 +6,18 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Int32
 
 from rlx_jax import indices
-from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state
+from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state, scatter_steps
 from rlx_jax.core import pages
 from rlx_jax.core.integers import divide_up
 
 NO_PAGE = -1
+# Up to this batch, comparing all pairs of rows launches fewer GPU kernels than sorting them.
+_PAIRWISE_BATCH = 512
 
 
 @jax.tree_util.register_dataclass
@@ -27,9 +29,8 @@ class PagedKVCache(Cache):
     """
 
     page_table: Int32[Array, "batch entries"]
-    # A stack of `num_free_pages` unused pages. Both are None if the user manages the table.
+    # A stack: its first `num_free_pages` are unused. None if the user manages the table.
     free_pages: Int32[Array, " pages"] | None
-    num_free_pages: Int32[Array, ""] | None
     _capacity: int = field(metadata={"static": True})
 
     @classmethod
@@ -46,17 +47,15 @@ class PagedKVCache(Cache):
         value_dim: int | None = None,
     ) -> Self:
         """An empty cache that takes and frees pages itself. By default all sequences can fill."""
-        indices.check_sizes(
-            batch=batch, capacity=capacity, page_size=page_size, num_pages=num_pages
-        )
+        indices.require_sizes(batch=batch, capacity=capacity, page_size=page_size)
         entries = divide_up(int(capacity), int(page_size))
-        num_pages = num_pages or batch * entries
+        num_pages = batch * entries if num_pages is None else num_pages
+        indices.require_sizes(num_pages=num_pages)
         storage = empty_storage((num_pages, page_size), num_kv_heads, head_dim, value_dim, dtype)
         table, lengths = np.full((batch, entries), NO_PAGE), np.zeros(batch, np.int32)
         return replace(
             cls.from_arrays(*storage, table, lengths),
             free_pages=jnp.arange(num_pages - 1, -1, -1, dtype=jnp.int32),
-            num_free_pages=jnp.array(num_pages, jnp.int32),
             _capacity=int(capacity),
         )
 
@@ -72,7 +71,7 @@ class PagedKVCache(Cache):
         key, value = checked_storage(key, value, "[num_pages,page_size,Hkv,D]")
         table = indices.integers("page_table", page_table, "[B,entries]", (None, None))
         (batch, entries), (num_pages, page_size) = table.shape, key.shape[:2]
-        indices.check_sizes(**{"each axis of page_table": min(batch, entries)})
+        indices.require_sizes(**{"each axis of page_table": min(batch, entries)})
         indices.check_range("page_table", table, NO_PAGE, num_pages - 1, "the pool's last page")
         state = initial_state(lengths, batch, entries * page_size)
         if not indices.is_traced((table, lengths)):
@@ -84,10 +83,10 @@ class PagedKVCache(Cache):
             **state,
             page_table=jnp.array(table, jnp.int32),
             free_pages=None,
-            num_free_pages=None,
             _capacity=entries * page_size,
         )
-        missing = cache._holds_tokens(cache.lengths) & ~cache._in_pool(cache.page_table)
+        used = np.arange(entries, dtype=np.int32)[None] < cache._pages_for(cache.lengths)[:, None]
+        missing = used & ~cache._in_pool(cache.page_table)
         return replace(cache, overflowed=cache.overflowed | missing.any(1))
 
     @property
@@ -102,58 +101,97 @@ class PagedKVCache(Cache):
     def page_size(self) -> int:
         return self.key.shape[1]
 
+    @property
+    def num_free_pages(self) -> Int32[Array, ""] | None:
+        """None if the user manages the table."""
+        if self.free_pages is None:
+            return None
+        return self.num_pages - self._pages_for(self.lengths).sum(dtype=jnp.int32)
+
     def _locate(self, positions: Array) -> tuple[Array, Array]:
         return pages.locate(self.page_table, positions, self.page_size)
 
-    def _reserve(self, lengths: Array, width: int) -> tuple[Self, Array]:
-        if self.free_pages is None or self.num_free_pages is None:
-            positions = self.lengths[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
-            mapped = self._in_pool(self._locate(positions)[0])
-            return self, (mapped | (positions >= lengths[:, None])).all(1)
+    def _grown(self, counts: Array, width: int) -> Self:
+        refused = self._refuses(counts, width)
+        lengths = self.lengths + jnp.where(refused, 0, counts)
+        # The barriers keep reads of the table and of other rows out of the update in place.
+        if self.free_pages is None:
+            refused |= lax.optimization_barrier(self._lacks_pages(lengths, width))
+            return self._counted(counts, width, refused)
+        held = self._pages_for(self.lengths)
+        wanted = self._pages_for(lengths) - held
+        left = self.num_pages - lax.optimization_barrier(_used_after_each(held, wanted))
+        cache = self._counted(counts, width, refused | (left < 0))
 
-        held = divide_up(self.lengths, self.page_size)
-        wanted = divide_up(lengths, self.page_size) - held
-        # Served in batch order, but a request that could never be met holds up no other.
-        possible = wanted <= self.num_free_pages
-        served = jnp.cumsum(jnp.where(possible, wanted, 0))
-        granted = (wanted == 0) | (possible & (served <= self.num_free_pages))
-        taken = jnp.where(granted, wanted, 0)
-
-        nth = jnp.arange(divide_up(width, self.page_size), dtype=jnp.int32)[None]
-        top = self.num_free_pages - 1 - (served - wanted)
-        new_pages = jnp.take(self.free_pages, top[:, None] - nth, mode="clip")
-        entries = jnp.where(nth < taken[:, None], held[:, None] + nth, self.page_table.shape[1])
+        start, stop = map(self._pages_for, cache._last_chunk())
+        nth = scatter_steps(self.batch, divide_up(width, self.page_size))
         rows = jnp.arange(self.batch, dtype=jnp.int32)[:, None]
-        table = self.page_table.at[rows, entries].set(new_pages, mode="drop", unique_indices=True)
-        remaining = self.num_free_pages - taken.sum(dtype=jnp.int32)
-        return replace(self, page_table=table, num_free_pages=remaining), granted
+        entries = jnp.where(nth < stop - start, stop - 1 - nth, self.page_table.shape[1])
+        taken = jnp.take(self.free_pages, left[:, None] + nth, mode="clip")
+        table = self.page_table.at[rows, entries].set(taken, mode="drop", unique_indices=True)
+        return replace(cache, page_table=table)
+
+    def _lacks_pages(self, lengths: Array, width: int) -> Array:
+        """Whether the table names no page for some new token before `lengths`."""
+        start, stop = self.lengths[:, None], lengths[:, None]
+        step = jnp.arange(divide_up(width - 1, self.page_size) + 1, dtype=jnp.int32)[None]
+        page, _ = self._locate(jnp.minimum(start + step * self.page_size, stop - 1))
+        return ((start < stop) & ~self._in_pool(page)).any(1)
 
     def _shortened(self, lengths: Array) -> Self:
         cache = super()._shortened(lengths)
-        if self.free_pages is None or self.num_free_pages is None:
+        if self.free_pages is None:
             return cache
-        freed = self._holds_tokens(self.lengths) & ~self._holds_tokens(lengths)
-        count = jnp.cumsum(freed, dtype=jnp.int32)
-        places = jnp.where(freed.ravel(), self.num_free_pages + count - 1, self.num_pages)
+        held, kept = self._pages_for(self.lengths), self._pages_for(lengths)
+        top = self.num_pages - _used_after_each(held, kept - held)
+        entry = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None]
+        freed = (kept[:, None] <= entry) & (entry < held[:, None])
+        places = jnp.where(freed, (top + kept - 1)[:, None] - entry, self.num_pages)
         return replace(
             cache,
             page_table=jnp.where(freed, NO_PAGE, self.page_table),
-            free_pages=self.free_pages.at[places].set(self.page_table.ravel(), mode="drop"),
-            num_free_pages=self.num_free_pages + count[-1],
+            free_pages=self.free_pages.at[places].set(self.page_table, mode="drop"),
         )
 
+    def _pages_for(self, lengths: Array) -> Array:
+        return divide_up(lengths, self.page_size)
+
+    def _check_append(self, counts: np.ndarray, refused: np.ndarray) -> None:
+        super()._check_append(counts, refused)
+        if self.free_pages is not None:
+            return
+        table, start = np.asarray(self.page_table), np.asarray(self.lengths)[:, None]
+        first = np.arange(table.shape[1]) * self.page_size
+        used = first < start + counts[:, None]
+        written = used & (first + self.page_size > start) & (counts[:, None] > 0)
+        named, uses = np.unique(table[used], return_counts=True)
+        for row, entry in np.argwhere(written & np.isin(table, named[uses > 1])):
+            raise ValueError(
+                f"sequence {row} would write to page {table[row, entry]}, which another entry of "
+                "page_table also uses; give it a page of its own, and put -1 in unused entries"
+            )
+
     def _room(self) -> str:
-        if self.num_free_pages is None:
+        if self.free_pages is None:
             return f"{super()._room()} and page_table must name a page for every token"
         return (
             f"{super()._room()} and the batch shares {self.num_free_pages} free pages of "
             f"{self.page_size} tokens"
         )
 
-    def _holds_tokens(self, lengths: Array) -> Array:
-        """For each entry of the table."""
-        entry = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None]
-        return entry * self.page_size < lengths[:, None]
-
     def _in_pool(self, page: Array) -> Array:
         return (page >= 0) & (page < self.num_pages)
+
+
+def _used_after_each(held: Array, changes: Array) -> Array:
+    """The pages in use once each row has had its change, the smallest first and then in order.
+
+    In that order a request that the pool cannot meet holds up none that it can.
+    """
+    if len(held) > _PAIRWISE_BATCH:
+        order = jnp.argsort(changes, stable=True)
+        used = held.sum(dtype=jnp.int32) + changes[order].cumsum(dtype=jnp.int32)
+        return used[jnp.argsort(order)]
+    row, own, other = jnp.arange(len(held), dtype=jnp.int32), changes[:, None], changes[None]
+    served = jnp.where(row[None] <= row[:, None], other <= own, other < own)
+    return (held[None] + jnp.where(served, other, 0)).sum(1, dtype=jnp.int32)
