@@ -74,11 +74,15 @@ def attention(
     if (lengths := nonpad_kv_seqlen) is not None:
         lengths = indices.integers("nonpad_kv_seqlen", lengths, "[B]", key.shape[:1])
         indices.check_range("nonpad_kv_seqlen", lengths, 0, key.shape[-2], "the length of K")
+        lengths = indices.narrow_distances(lengths)
     static = (tuple(sorted(onnx_attributes.items())), bool(return_scores))
     if onnx_attributes.get("softmax_precision") == _DOUBLE:
         precision = "highest"
     options: Options = {"implementation": implementation, "precision": precision}
-    return run_compiled(_attend, (query, key, value, *optional, lengths), static, options)
+    outputs = run_compiled(_attend, (query, key, value, *optional, lengths), static, options)
+    if outputs.present_key is None:
+        return outputs._replace(present_key=key, present_value=value)
+    return outputs
 
 
 def _attend(
@@ -100,6 +104,8 @@ def _attend(
         value = _heads_first("V", value, attributes["kv_num_heads"])
     key, value = _present("key", past_key, key), _present("value", past_value, value)
     past = 0 if past_key is None else past_key.shape[2]
+    if past_value is not None and past_value.shape[2] != past:
+        raise ValueError(f"past_value {past_value.shape} must be as long as past_key, {past}")
     options["query_offset"] = past if lengths is None else lengths - query.shape[2]
     bias, mask, options["key_value_seq_lengths"] = _masks(attn_mask, lengths, key.shape[2])
 
@@ -114,7 +120,9 @@ def _attend(
     scores = _scores(call, mode).astype(dtype) if return_scores else None
     if flat:
         output = jax.lax.collapse(output if in_place else output.swapaxes(1, 2), 2)
-    return Outputs(output, key, value, scores)
+    # An input that passed through `jit` would be copied, and K and V may be a whole cache.
+    present: Any = (key, value) if flat or past_key is not None else (None, None)
+    return Outputs(output, present[0], present[1], scores)
 
 
 def _score_options(attributes: dict[str, Any]) -> Options:

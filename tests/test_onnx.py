@@ -106,16 +106,39 @@ def flat_with_a_mask():
     return inputs, {"q_num_heads": 2, "kv_num_heads": 2, "scale": 0.1}
 
 
+def one_query_on_a_past():
+    past = {"past_key": (2, 2, 2500, 64), "past_value": (2, 2, 2500, 64)}
+    inputs = normal(Q=(2, 8, 1, 64), K=(2, 2, 1, 64), V=(2, 2, 1, 64), **past)
+    return inputs, {"outputs": 3, "is_causal": 1, "scale": 0.5}
+
+
+def windowed():
+    inputs = normal(Q=(1, 2, 600, 64), K=(1, 2, 700, 64), V=(1, 2, 700, 64))
+    return inputs, {"left_window_size": 200, "right_window_size": 30}
+
+
+def with_the_window_as_a_mask(inputs, left_window_size, right_window_size):
+    """For opset 24, which has no windows."""
+    ahead = np.arange(inputs["K"].shape[2]) - np.arange(inputs["Q"].shape[2])[:, None]
+    inputs = inputs | {"attn_mask": (-left_window_size <= ahead) & (ahead <= right_window_size)}
+    return model_of(inputs), inputs
+
+
 @on(XLA, HOPPER)
-@pytest.mark.parametrize("case", [flat_with_a_past, padded_cache, flat_with_a_mask])
+@pytest.mark.parametrize(
+    "case", [flat_with_a_past, padded_cache, flat_with_a_mask, one_query_on_a_past, windowed]
+)
 def test_many_blocks_match_onnxruntime(backend, case):
     inputs, attributes = case()
     model = model_of(inputs, **attributes)
-    expected = by_onnxruntime(model, inputs)
-    # The kernels run in float16, whose weights and outputs are rounded to 2**-11.
-    dtype, tolerance = (np.float16, 2e-3) if backend is HOPPER else (np.float32, 1e-5)
-    inputs = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in inputs.items()}
-    options = {"implementation": backend.implementation, "precision": "highest"}
+    peer = with_the_window_as_a_mask(inputs, **attributes) if case is windowed else (model, inputs)
+    expected = by_onnxruntime(*peer)
+    options, tolerance = {"implementation": backend.implementation, "precision": "highest"}, 1e-5
+    if backend is HOPPER:
+        # The kernels round to 2**-11 in float16, and no more than that in float32.
+        options["precision"], tolerance = None, 2e-3
+        dtype = np.float32 if case is windowed else np.float16
+        inputs = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in inputs.items()}
     with backend.context():
         outputs = jax.device_get(run_node(model.graph.node[0], inputs, **options))
     for pair in zip(outputs, expected, strict=True):
@@ -128,9 +151,9 @@ def test_the_example_in_the_docs_runs_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(model, "model.onnx")
     page = (pathlib.Path(__file__).parents[1] / "docs" / "onnx.md").read_text()
-    tensors = dict(inputs)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"tensors": tensors})
-    np.testing.assert_allclose(tensors["Y"], by_onnxruntime(model, inputs)[0], atol=2e-3)
+    names = {"feeds": inputs}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    np.testing.assert_allclose(names["outputs"].Y, by_onnxruntime(model, inputs)[0], atol=2e-3)
 
 
 def test_mode_0_is_uncapped_and_value_may_have_its_own_dtype():
@@ -143,6 +166,13 @@ def test_mode_0_is_uncapped_and_value_may_have_its_own_dtype():
 
 
 HEADS, FLAT = np.ones((1, 2, 3, 4), np.float32), np.ones((1, 3, 8), np.float32)
+
+
+def test_a_cache_is_not_copied_and_its_lengths_may_be_unsigned():
+    cache = jax.device_put(HEADS)
+    outputs = rlx_jax.onnx.attention(*[cache] * 3, nonpad_kv_seqlen=np.uint32([2]), is_causal=1)
+    assert outputs.present_key is outputs.present_value is cache
+    assert np.asarray(outputs.Y)[0, 0, :, 0].tolist() == [0, 1, 1]
 
 
 def test_float64_softmax_without_x64_warns():
@@ -171,6 +201,7 @@ def test_importing_the_package_loads_neither_onnx_nor_flax():
         ("softcap must", HEADS, {"softcap": -1.0}),
         ("together", HEADS, {"past_key": HEADS}),
         ("past_value must", HEADS, {"past_key": HEADS, "past_value": FLAT}),
+        ("as long as past_key", HEADS, {"past_key": HEADS, "past_value": HEADS[:, :, :2]}),
         ("drop it or", HEADS, {"past_key": HEADS, "past_value": HEADS, "nonpad_kv_seqlen": [1]}),
         ("the length of K", HEADS, {"nonpad_kv_seqlen": [4]}),
         ("does not broadcast", HEADS, {"attn_mask": np.ones((3, 4), bool)}),
