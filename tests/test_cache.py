@@ -325,15 +325,19 @@ def test_strict_promotion_and_64_bit_integers(kind):
         assert jax.tree.leaves(cache) == jax.tree.leaves(jax.eval_shape(lambda: tiny(kind)))
 
 
-def test_append_keeps_an_explicit_sharding():
+@both
+def test_a_step_keeps_an_explicit_sharding(kind):
     mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
-    sharding = jax.NamedSharding(mesh, jax.P("x"))
-    cache, token = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (tiny(KVCache), TOKEN)
-    )
+
+    def by_batch(array):
+        sharding = jax.NamedSharding(mesh, jax.P("x" if len(array) == 2 else None))
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    cache, token = jax.tree.map(by_batch, (tiny(kind), TOKEN))
     with jax.sharding.use_abstract_mesh(mesh):
-        cache, _ = jax.eval_shape(step, cache, token, token, token)
-    assert cache.key.sharding.spec[0] == cache.lengths.sharding.spec[0] == "x"
+        after = jax.eval_shape(lambda cache, x: step(cache, x, x, x)[0].release(1), cache, token)
+    first_axes = ([x.sharding.spec[0] for x in jax.tree.leaves(tree)] for tree in (after, cache))
+    assert next(first_axes) == next(first_axes)
 
 
 TOKEN, POOL = np.ones((2, 1, 1, 1), np.float32), np.ones((4, 16, 1, 1), np.float32)

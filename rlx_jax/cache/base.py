@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -72,8 +74,8 @@ class Cache(ABC):
         """With room found for `counts` more tokens of a chunk of `width`, and them counted."""
 
     @abstractmethod
-    def _locate(self, positions: Int32[Array, "batch tokens"]) -> tuple[Array, Array]:
-        """Indices into the first two axes of `key` and `value`."""
+    def _written(self, stored: Array, positions: Array, wanted: Array, chunk: Array) -> Array:
+        """`key` or `value` with the `wanted` tokens of `chunk` at `positions`, both `[B,S]`."""
 
     def _refuses(self, counts: Array, width: int) -> Bool[Array, " batch"]:
         invalid = (counts < 0) | (counts > width)
@@ -140,15 +142,16 @@ class Cache(ABC):
             )
 
 
-@jax.jit
-def _append[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
-    mesh = jax.typeof(cache.key).sharding.mesh
-    if not mesh.explicit_axes:
-        return _appended(cache, key, value, counts)
-    # A scatter has no rule for explicit shardings, so the compiler partitions it.
-    as_before = jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), cache)
-    append = jax.sharding.auto_axes(_appended, axes=mesh.explicit_axes, out_sharding=as_before)
-    return append(cache, key, value, counts)
+def keeping_sharding[T](function: Callable[..., T], updated: T, *arguments: Any) -> T:
+    """`function(updated, *arguments)`, sharded as `updated` is."""
+    mesh = jax.typeof(jax.tree.leaves(updated)[0]).sharding.mesh
+    if mesh.explicit_axes:
+        # A scatter has no rule for explicit shardings, so the compiler partitions it.
+        before = jax.tree.map(
+            lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), updated
+        )
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=before)
+    return function(updated, *arguments)
 
 
 def _appended[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
@@ -156,15 +159,21 @@ def _appended[C: Cache](cache: C, key: Array, value: Array, counts: Array) -> C:
     cache = cache._grown(counts, width)
     start, stop = cache._last_chunk()
     positions = start + scatter_steps(cache.batch, width)
-    outer, inner = cache._locate(positions)
-    outer = jnp.where(positions < stop, outer, len(cache.key))  # Outside, so not written.
+    return replace(
+        cache,
+        key=cache._written(cache.key, positions, positions < stop, key),
+        value=cache._written(cache.value, positions, positions < stop, value),
+    )
 
-    def write(stored: Array, chunk: Array) -> Array:
-        return stored.at[outer, inner].set(
-            chunk, mode="drop", unique_indices=True, wrap_negative_indices=False
-        )
 
-    return replace(cache, key=write(cache.key, key), value=write(cache.value, value))
+_append = jax.jit(partial(keeping_sharding, _appended))
+
+
+def scatter(stored: Array, index: tuple[Array, ...], wanted: Array, values: Array) -> Array:
+    first = jnp.where(wanted, index[0], len(stored))  # Outside, so not written.
+    return stored.at[first, *index[1:]].set(
+        values, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
 
 
 def scatter_steps(batch: int, count: int) -> Int32[Array, "1 steps"]:

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from rlx_jax import indices
-from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state
+from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state, scatter
 
 
 @jax.tree_util.register_dataclass
@@ -47,5 +46,6 @@ class KVCache(Cache):
     def _grown(self, counts: Array, width: int) -> Self:
         return self._counted(counts, width, self._refuses(counts, width))
 
-    def _locate(self, positions: Array) -> tuple[Array, Array]:
-        return lax.broadcasted_iota(jnp.int32, positions.shape, 0), positions
+    def _written(self, stored: Array, positions: Array, wanted: Array, chunk: Array) -> Array:
+        # Unlike an index for the row, `vmap` tells XLA that a sharded batch needs no exchange.
+        return jax.vmap(scatter)(stored, (positions,), wanted, chunk)

@@ -1,6 +1,7 @@
 """A cache whose sequences take pages from one pool."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import jax
@@ -11,7 +12,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Int32
 
 from rlx_jax import indices
-from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state, scatter_steps
+from rlx_jax.cache.base import (
+    Cache,
+    checked_storage,
+    empty_storage,
+    initial_state,
+    keeping_sharding,
+    scatter,
+    scatter_steps,
+)
 from rlx_jax.core import pages
 from rlx_jax.core.integers import divide_up
 
@@ -111,6 +120,9 @@ class PagedKVCache(Cache):
     def _locate(self, positions: Array) -> tuple[Array, Array]:
         return pages.locate(self.page_table, positions, self.page_size)
 
+    def _written(self, stored: Array, positions: Array, wanted: Array, chunk: Array) -> Array:
+        return scatter(stored, self._locate(positions), wanted, chunk)
+
     def _grown(self, counts: Array, width: int) -> Self:
         refused = self._refuses(counts, width)
         lengths = self.lengths + jnp.where(refused, 0, counts)
@@ -125,10 +137,8 @@ class PagedKVCache(Cache):
 
         start, stop = map(self._pages_for, cache._last_chunk())
         nth = scatter_steps(self.batch, divide_up(width, self.page_size))
-        rows = jnp.arange(self.batch, dtype=jnp.int32)[:, None]
-        entries = jnp.where(nth < stop - start, stop - 1 - nth, self.page_table.shape[1])
         taken = jnp.take(self.free_pages, left[:, None] + nth, mode="clip")
-        table = self.page_table.at[rows, entries].set(taken, mode="drop", unique_indices=True)
+        table = jax.vmap(scatter)(self.page_table, (stop - 1 - nth,), nth < stop - start, taken)
         return replace(cache, page_table=table)
 
     def _lacks_pages(self, lengths: Array, width: int) -> Array:
@@ -142,16 +152,9 @@ class PagedKVCache(Cache):
         cache = super()._shortened(lengths)
         if self.free_pages is None:
             return cache
-        held, kept = self._pages_for(self.lengths), self._pages_for(lengths)
-        top = self.num_pages - _used_after_each(held, kept - held)
-        entry = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None]
-        freed = (kept[:, None] <= entry) & (entry < held[:, None])
-        places = jnp.where(freed, (top + kept - 1)[:, None] - entry, self.num_pages)
-        return replace(
-            cache,
-            page_table=jnp.where(freed, NO_PAGE, self.page_table),
-            free_pages=self.free_pages.at[places].set(self.page_table, mode="drop"),
-        )
+        counts = self._pages_for(self.lengths), self._pages_for(lengths)
+        table, free_pages = _give_back((self.page_table, self.free_pages), *counts)
+        return replace(cache, page_table=table, free_pages=free_pages)
 
     def _pages_for(self, lengths: Array) -> Array:
         return divide_up(lengths, self.page_size)
@@ -181,6 +184,19 @@ class PagedKVCache(Cache):
 
     def _in_pool(self, page: Array) -> Array:
         return (page >= 0) & (page < self.num_pages)
+
+
+def _given_back(books: tuple[Array, Array], held: Array, kept: Array) -> tuple[Array, Array]:
+    """The table and the stack of free pages, once each row has only its first `kept` pages."""
+    table, stack = books
+    top = len(stack) - _used_after_each(held, kept - held)
+    entry = jnp.arange(table.shape[1], dtype=jnp.int32)[None]
+    freed = (kept[:, None] <= entry) & (entry < held[:, None])
+    places = (top + kept - 1)[:, None] - entry
+    return jnp.where(freed, NO_PAGE, table), scatter(stack, (places,), freed, table)
+
+
+_give_back = jax.jit(partial(keeping_sharding, _given_back))
 
 
 def _used_after_each(held: Array, changes: Array) -> Array:
