@@ -24,6 +24,8 @@ KINDS = {
 }
 # The batch and the heads at each length.
 SIZES = {1024: (8, 8), 4096: (2, 8), 8192: (1, 8), 32768: (1, 16)}
+LENGTHS = 1024, 4096, 32768
+COLUMNS = list(itertools.product(("full", "causal"), ("forward", "train")))
 PEER = functools.partial(jax.nn.dot_product_attention, implementation="xla")
 OURS = functools.partial(rlx_jax.dot_product_attention, implementation="xla")
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -81,45 +83,38 @@ def temporary_bytes(compiled: jax.stages.Compiled) -> int:
     return analysis.temp_size_in_bytes
 
 
-def report(row: Row, peer: jax.stages.Compiled, ours: jax.stages.Compiled) -> str:
+def cell(row: Row, peer: jax.stages.Compiled, ours: jax.stages.Compiled) -> str:
     arguments = [random_array(row.array)] * 4
-    fits = temporary_bytes(peer) < jax.devices()[0].memory_stats()["bytes_limit"]
-    our_time = milliseconds(ours, *arguments, once=not fits)
-    peer_cells = ["out of memory", ""]
-    if fits:
-        peer_time = milliseconds(peer, *arguments)
-        peer_cells = [f"{peer_time:.2f}", f"{peer_time / our_time:.2f}"]
-    megabytes = [temporary_bytes(compiled) // 10**6 for compiled in (ours, peer)]
-    return f"| {' | '.join(map(str, [*row, f'{our_time:.2f}', *peer_cells, *megabytes]))} |"
+    if temporary_bytes(peer) > jax.devices()[0].memory_stats()["bytes_limit"]:
+        return f"{milliseconds(ours, *arguments, once=True):.0f} / too large"
+    return " / ".join(f"{milliseconds(compiled, *arguments):.2f}" for compiled in (ours, peer))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--lengths", nargs="+", type=int, choices=SIZES, default=SIZES)
-    parser.add_argument(
-        "--masks", nargs="+", choices=["full", "causal"], default=["full", "causal"]
-    )
-    parser.add_argument(
-        "--autotune",
-        action="store_true",
-        help="tune matmuls, as XLA does by default; takes minutes",
-    )
+    parser.add_argument("--lengths", nargs="+", type=int, choices=SIZES, default=LENGTHS)
+    parser.add_argument("--autotune", action="store_true", help="as XLA does by default; slow")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    axes = options.lengths, options.kinds, options.masks, ("forward", "train")
-    rows = list(itertools.starmap(Row, itertools.product(*axes)))
+    lines = list(itertools.product(options.lengths, options.kinds))
+    rows = [Row(*line, *column) for line in lines for column in COLUMNS]
     flags = None if options.autotune else UNTUNED
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        programs = [
-            [pool.submit(row.lower(attention).compile, flags) for attention in (PEER, OURS)]
+        futures = {
+            row: [pool.submit(row.lower(attention).compile, flags) for attention in (PEER, OURS)]
             for row in rows
-        ]
-    print(jax.devices()[0].device_kind, "with JAX", jax.__version__)
-    print("| S | Kind | Mask | Pass | Row-wise ms | XLA ms | Speed-up | Temp. MB | XLA's MB |")
-    print("|---" * 9 + "|")
-    for row, (peer, ours) in zip(rows, programs, strict=True):
-        print(report(row, peer.result(), ours.result()), flush=True)
+            if row.mask == "full" or row.length < max(SIZES)
+        }
+    programs = {row: [future.result() for future in pair] for row, pair in futures.items()}
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; ms, row-wise / XLA")
+    print("| S | Kind | Forward | Train | Causal forward | Causal train | Temp. GB, train |")
+    print("|---" * 7 + "|")
+    for line in lines:
+        rows = [Row(*line, *column) for column in COLUMNS]
+        times = [cell(row, *programs[row]) if row in programs else "" for row in rows]
+        memory = " / ".join(f"{temporary_bytes(x) / 1e9:.1f}" for x in programs[rows[1]][::-1])
+        print("|", " | ".join([*map(str, line), *times, memory]), "|", flush=True)
 
 
 if __name__ == "__main__":

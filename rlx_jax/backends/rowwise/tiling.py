@@ -30,7 +30,8 @@ class _Limits(NamedTuple):
     shortest_side: int
     longest_side: int
     unrolled_length: int  # The greatest length at which a static band is unrolled.
-    kept_bytes: int = 0  # Of the weights that a call with no loop keeps for its backward pass.
+    unlooped_bytes: int = 0  # A larger call has no loop either, if its scores take no more.
+    dims_per_query: float = math.inf  # Shorter strips would spend more on K and V than they skip.
 
 
 # A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
@@ -49,7 +50,8 @@ _ACCELERATOR = _Limits(
     shortest_side=1024,
     longest_side=8192,
     unrolled_length=4096,
-    kept_bytes=2**29,
+    unlooped_bytes=2**29,
+    dims_per_query=1,
 )
 # For a branch that seldom runs, but whose memory and compile time are always spent.
 _FRUGAL = _Limits(
@@ -78,8 +80,11 @@ def choose_tiles(
     per_head = queries * geometry.group * (keys + dims) + keys * dims
     head_count, all_heads = limits.elements // per_head, geometry.batch * geometry.num_kv_heads
     whole_heads = unrolled or (queries, keys) == (geometry.query_length, geometry.key_length)
-    is_small = all_heads * per_head <= limits.unlooped_elements
-    if whole_heads and (is_small or _keeps_weights(problem, operands, device, limits)):
+    fits = all_heads * per_head <= limits.unlooped_elements or (
+        all_heads * per_head <= 4 * limits.unlooped_elements
+        and _shared_bytes(problem, operands, device) <= limits.unlooped_bytes
+    )
+    if whole_heads and fits:
         head_count = all_heads
     kv_heads = _even(geometry.num_kv_heads, head_count)
     batch = _even(geometry.batch, head_count // geometry.num_kv_heads)
@@ -89,12 +94,12 @@ def choose_tiles(
     return Tiles(batch, kv_heads, queries, keys, unrolled, sliding is not None)
 
 
-def _keeps_weights(problem: Problem, operands: Operands, device: Device, limits: _Limits) -> bool:
-    """Whether it is worth the memory to spare the backward pass a matmul and a softmax."""
-    geometry = problem.geometry
-    scores = geometry.batch * geometry.num_heads * geometry.query_length * geometry.key_length
-    fit = scores * max(geometry.dtype.itemsize, 2) <= limits.kept_bytes
-    return fit and bool(problem.gradients) and whole_rows.suits(problem, operands, device)
+def _shared_bytes(problem: Problem, operands: Operands, device: Device) -> int:
+    """Of the scores, or of the narrower weights where the two passes would share those."""
+    geometry, size = problem.geometry, problem.accumulator_dtype.itemsize
+    if problem.gradients and whole_rows.suits(problem, operands, device):
+        size = max(geometry.dtype.itemsize, 2)
+    return geometry.batch * geometry.num_heads * geometry.query_length * geometry.key_length * size
 
 
 def _sliding_keys(problem: Problem, queries: int, limits: _Limits) -> int | None:
@@ -114,7 +119,8 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     fewest_per_head = limits.fewest_scores // all_heads
     if banded and _is_static(operands) and max(queries, keys) <= limits.unrolled_length:
         # Four blocks skip three eighths of a causal square. More would mostly add compile time.
-        return max(queries // 4, fewest_per_head // keys, 64), keys, True
+        by_dims = int((geometry.head_dim + geometry.value_dim) / limits.dims_per_query)
+        return max(queries // 4, fewest_per_head // keys, by_dims // geometry.group, 64), keys, True
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
     if banded or any(mask is not None for mask in masks):
         rows = side = _skipping_side(problem, limits, math.isqrt(fewest_per_head))

@@ -25,7 +25,8 @@ def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
     maximum = lax.stop_gradient(values).max(-1, initial=jnp.finfo(values.dtype).min)
     weights = softmax.exponential(values - maximum[..., None], unit)
     total = weights.sum(-1)
-    weights /= jnp.maximum(total, 0.5)[..., None]  # A total is at least 1 unless the row is empty.
+    # A total is at least 1 unless the row is empty. Dividing each float64 weight would be slow.
+    weights *= 1 / jnp.maximum(total, 0.5)[..., None]
     return softmax.RowStatistics(maximum, total), weights
 
 
