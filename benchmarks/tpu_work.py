@@ -23,6 +23,11 @@ from benchmarks.workloads import CONFIGS, ConfigError, Pass, Workload, load_work
 from rlx_jax.devices import Device
 from rlx_jax.transforms import passes
 
+# The primitives that wrap a jaxpr, and the parameter that holds it.
+_CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"} | dict.fromkeys(
+    ("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr"
+)
+
 
 @dataclasses.dataclass
 class Work:
@@ -85,8 +90,8 @@ class _Counter:
             for index, branch in enumerate(parameters["branches"]):
                 runs = self.runs & (np.asarray(inputs[0]) == index)
                 dataclasses.replace(self, runs=runs).evaluate(branch, inputs[1:])
-        elif name in ("jit", "custom_jvp_call", "custom_vjp_call", "closed_call"):
-            return self.evaluate(parameters.get("jaxpr") or parameters["call_jaxpr"], inputs)
+        elif name in _CALLS:
+            return self.evaluate(parameters[_CALLS[name]], inputs)
         elif name == "dot_general" and self.grid:
             (contracted, _), _ = parameters["dimension_numbers"]
             depth = math.prod(types[0].shape[axis] for axis in contracted)
@@ -143,8 +148,11 @@ class _Counter:
 def workload_work(
     workload: Workload, pass_name: Pass, device: str, contender: str = OURS, **options: Any
 ) -> Work:
-    inputs = jax.eval_shape(lambda: make_inputs(workload))
-    inputs = inputs._replace(indices=jax.jit(lambda: make_inputs(workload).indices)())
+    def integers() -> Any:
+        return jax.tree.map(lambda x: x if x.dtype.kind in "ib" else None, make_inputs(workload))
+
+    shapes = jax.eval_shape(lambda: make_inputs(workload))
+    inputs = jax.tree.map(lambda shape, x: shape if x is None else x, shapes, jax.jit(integers)())
     return count(pass_function(workload, pass_name, contender, **options), inputs, device=device)
 
 

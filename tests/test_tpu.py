@@ -22,6 +22,7 @@ from rlx_jax.devices import Device
 from tests import test_conformance, test_sweep
 from tests.support.backends import TPU
 from tests.support.calls import normal, patches, random_call
+from tests.support.quick import quick_compilation  # noqa: F401
 from tests.support.tpu import CHIP, interpret_tpu, interpret_tpu_in_small_tiles
 
 slow = pytest.mark.tpu_suite
@@ -168,6 +169,18 @@ def test_the_interpreter_catches_a_race():
 
     with pytest.raises(Exception, match=r"(?i)race"), interpret_tpu():
         jax.jit(both_cores_write_one_block)().block_until_ready()
+
+
+@slow
+def test_query_blocks_without_work_at_both_ends_of_each_launch():
+    options = {"query_offset": [-300, 90], "query_seq_lengths": [519, 260], "bias": normal("11QK")}
+    TPU.check(random_call(520, 400, heads=1, local_window_size=(60, 3), **options))
+
+
+@slow
+@pytest.mark.parametrize(("dim", "value_dim"), [(72, 200), (64, 32)])
+def test_heads_that_straddle_or_leave_part_of_a_run_of_lanes(dim, value_dim):
+    TPU.check(random_call(130, 270, batch=1, heads=3, dim=dim, value_dim=value_dim))
 
 
 @slow

@@ -137,7 +137,6 @@ def test_refusals(shape, dtype, device, why):
     ("heads", "dim", "dtype", "page_size", "why"),
     [
         (2, 128, "bfloat16", 24, "multiples of 16"),
-        (2, 128, "float16", 16, "copy a whole pool"),
         (127, 250, "float32", 16, "smallest tile is too large"),
     ],
 )
@@ -146,6 +145,15 @@ def test_refused_pages(heads, dim, dtype, page_size, why):
     attend = functools.partial(rlx_jax.cached_attention, implementation="mosaic_tpu")
     with pytest.raises(ValueError, match=why):
         lower_for("TPU v4", attend, array(1, 1, heads, dim, dtype=dtype), jax.eval_shape(create))
+
+
+def test_a_float16_pool_is_copied_only_when_the_kernel_is_named():
+    cache = jax.eval_shape(lambda: rlx_jax.PagedKVCache.create(1, 48, 1, 64, "float16"))
+    arguments = (array(1, 1, 1, 64, dtype="float16"), cache)
+    named = functools.partial(rlx_jax.cached_attention, implementation="mosaic_tpu")
+    assert "tpu_custom_call" in lower_for("TPU v4", named, *arguments).as_text()
+    with pytest.warns(UserWarning, match="copy a whole pool"):
+        lower_for("TPU v4", rlx_jax.cached_attention, *arguments)
 
 
 HOLES = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 1]], bool)
@@ -176,7 +184,7 @@ def test_a_masked_block_costs_neither_a_copy_nor_a_matmul(options, matmuls, copi
 @pytest.mark.parametrize(
     "chip", ["TPU v4", *(pytest.param(x, marks=slow) for x in ("TPU v5e", "TPU v5p"))]
 )
-@workloads("dit-xl")
+@workloads("dit-xl", "small-pages-16")
 def test_no_more_work_than_splash(name, chip):
     """A v6e has the VMEM of a v5e, and a 7x that of a v5p."""
     workload = WORKLOADS[name]

@@ -27,7 +27,8 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
     if operands.page_table is not None:
         if (size := operands.qkv[1].shape[1]) % tiles.PAGE_STEP:
             return f"it takes page sizes that are multiples of {tiles.PAGE_STEP}, not {size}"
-        if geometry.dtype not in conversion.NATIVE_DTYPES:
+        # The row-wise path reads only the pages in use, so this copy must be asked for by name.
+        if geometry.dtype not in conversion.NATIVE_DTYPES and problem.implementation is None:
             return f"it would copy a whole pool of {geometry.dtype} pages to float32"
     if geometry.is_empty:
         return None

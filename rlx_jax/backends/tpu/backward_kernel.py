@@ -206,8 +206,10 @@ def _store(
     rows: Any = ALL_ROWS,
     earlier: Any = None,
 ) -> None:
-    heads = [sums[head, rows] * factor for head in range(sums.shape[0])]
-    if earlier is not None:
-        blocks = HeadBlocks(placement, len(heads))
-        heads = [total + read_head(earlier, blocks, head) for head, total in enumerate(heads)]
-    write_heads(target, heads, rows)
+    blocks = HeadBlocks(placement, sums.shape[0])
+
+    def total(head: int) -> Array:
+        own = sums[head, rows] * factor
+        return own if earlier is None else own + read_head(earlier, blocks, head)
+
+    write_heads(target, map(total, range(blocks.heads)), rows)

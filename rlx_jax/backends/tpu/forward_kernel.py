@@ -84,7 +84,7 @@ def _kernel(call: Pass, step: Step, inputs: Inputs, outputs: _Outputs, scratch: 
 
     @pl.when(step.column == pl.num_programs(_COLUMN_AXIS) - 1)
     def _end() -> None:
-        heads = [_finish(call, step, head, sums, outputs.rows) for head in range(call.tiles.heads)]
+        heads = (_finish(call, step, head, sums, outputs.rows) for head in range(call.tiles.heads))
         write_heads(outputs.output, heads)
 
 

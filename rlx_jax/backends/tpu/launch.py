@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.backends.tpu.schedule import Scalars, Step, most_visits
 from rlx_jax.backends.tpu.tiles import MEBIBYTE, Tiles, page_rows, score_block_shape
-from rlx_jax.core.integers import minimum, split
+from rlx_jax.core.integers import clamp, minimum, split
 from rlx_jax.layout import Layout, Placement
 from rlx_jax.layout.blocks import LANES, HeadBlocks
 from rlx_jax.problem import Operands, Problem
@@ -207,6 +207,7 @@ class Pass:
                 entry, within = split(step.key_block * pieces + number, placement.length // rows)
                 entry = minimum(entry, table.shape[1] - 1)
                 page = step.scalars.operands.page_table[step.batch, entry]
+                page = clamp(page, 0, placement.batch - 1)
                 return blocks.block_index(page, step.kv_head_block, within)
 
             return Window(view, blocks.block_shape(stored_rows), index)

@@ -3,7 +3,7 @@
 A number for each row is kept as a column: `[rows, 128]`, the same in every lane.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -49,10 +49,17 @@ def read_head(ref: Any, blocks: HeadBlocks, head: int) -> Array:
     return runs.astype(jnp.float32)[:, lanes.start - start : lanes.stop - start].astype(ref.dtype)
 
 
-def write_heads(ref: Any, heads: Sequence[Array], rows: Any = ALL_ROWS) -> None:
-    """Fills a block from its heads in float32, likewise with a store of whole runs."""
-    if len(ref.shape) == 2:
-        ref[rows] = jnp.concatenate(heads, 1).astype(ref.dtype)
-    else:
+def write_heads(ref: Any, heads: Iterable[Array], rows: Any = ALL_ROWS) -> None:
+    """Fills a block from its heads in float32, likewise with stores of whole runs."""
+    if len(ref.shape) == 3:  # BHSD
         for head, values in enumerate(heads):
             ref[head, rows] = values.astype(ref.dtype)
+        return
+    stored, unstored = 0, []
+    for values in heads:
+        joined = jnp.concatenate([*unstored, values], 1)
+        width = joined.shape[1]
+        whole = width if stored + width == ref.shape[1] else width // LANES * LANES
+        if whole:
+            ref[rows, pl.ds(stored, whole)] = joined[:, :whole].astype(ref.dtype)
+        stored, unstored = stored + whole, [joined[:, whole:]] if whole < width else []
