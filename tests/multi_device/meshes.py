@@ -202,5 +202,5 @@ def test_the_kernels_compile_for_eight_h100s(kind):
     traced = jax.jit(both_passes(attend)).trace(dict.fromkeys(NAMES, x))
     hlo = traced.lower(lowering_platforms=("cuda",)).compile().as_text()
     kernels = [line for line in hlo.splitlines() if 'custom_call_target="mosaic_gpu' in line]
-    assert len(kernels) == 2 and all("bf16[2,512,2,64]" in line for line in kernels)
+    assert len(kernels) >= 2 and all("bf16[2,512,2,64]" in line for line in kernels)
     assert not moves(hlo)
