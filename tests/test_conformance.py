@@ -21,6 +21,7 @@ from tests.support.calls import booleans, normal, patches, random_call, segments
 
 CAUSAL = {"is_causal": True}
 RESIDUAL = {"return_residual": True}
+REPRODUCIBLE = {"reproducible_grad": True}
 
 # The dense reference has no tiles, and the row-wise path does not care about head sizes.
 SHAPES = {
@@ -74,6 +75,9 @@ DTYPES = {
     ),
     "float32_head_128": case(HOPPER, queries=330, dim=128, dtype="float32", **CAUSAL),
     "float32_head_256": case(HOPPER, storage="packed", dim=256, dtype="float32", **RESIDUAL),
+    "float32_one_key": case(HOPPER, queries=40, keys=1, dim=25, dtype="float32"),
+    "float32_one_key_head_128": case(HOPPER, queries=200, keys=1, dim=128, dtype="float32"),
+    "float32_sharp": case(HOPPER, dtype="float32", magnitude=30),
     "float32_highest": case(*USUAL, XLA_ON_GPU, dtype="float32", precision="highest", **RESIDUAL),
     "float64": case(
         dtype="float64",
@@ -151,6 +155,15 @@ OPTIONS = {
     "dropout": case(**LONG, heads=4, kv_heads=2, dropout_rate=0.3, **RESIDUAL),
     "dropout_of_everything": case(*TILED, queries=63, dropout_rate=1.0, **RESIDUAL),
     "reproducible_grad": case(*TILED, queries=577, kv_heads=1, reproducible_grad=True),
+    "reproducible_shared_bias": case(
+        HOPPER, INTERPRETER, queries=140, batch=2, bias=normal("QK"), **REPRODUCIBLE, **CAUSAL
+    ),
+    "reproducible_bias_of_grouped_heads": case(
+        HOPPER, queries=700, heads=4, kv_heads=2, dim=128, bias=normal("B1QK"), **REPRODUCIBLE
+    ),
+    "reproducible_bias_for_each_key_and_slopes": case(
+        HOPPER, queries=330, dim=256, bias=normal("K"), alibi_slopes=slopes(), **REPRODUCIBLE
+    ),
     "all_together": case(
         *EVERY,
         XLA_ON_GPU,
@@ -173,6 +186,73 @@ OPTIONS = {
         **RESIDUAL,
     ),
 }
+
+# The batch is not repeated, so that the keys, or going backward the queries, are split.
+FEW_QUERIES = {
+    "one_query": case(HOPPER, queries=1, keys=3000, heads=8, kv_heads=2, dim=128, **RESIDUAL),
+    "one_key_head": case(HOPPER, queries=2, keys=1100, heads=71, kv_heads=1, storage="BHSD"),
+    "several_blocks_of_queries": case(
+        HOPPER, queries=21, keys=2100, heads=7, kv_heads=1, dim=256, query_offset=2079, **CAUSAL
+    ),
+    "float32_head_25": case(HOPPER, queries=3, keys=1500, heads=4, dim=25, dtype="float32"),
+    "bias_for_each_query": case(
+        HOPPER, queries=5, keys=2000, kv_heads=1, bias=normal("HQ1"), sinks=normal("H"), **RESIDUAL
+    ),
+    "all_together": case(
+        HOPPER,
+        INTERPRETER,
+        queries=3,
+        keys=1100,
+        batch=1,
+        heads=3,
+        kv_heads=1,
+        dim=32,
+        bias=normal("HQK"),
+        mask=patches("BHQK"),
+        local_window_size=(1000, 0),
+        query_seq_lengths=[2],
+        key_value_seq_lengths=[1090],
+        query_offset=[1088],
+        segment_ids=segments(2, scattered=True, pair=True),
+        softcap=8.0,
+        sinks=normal("H"),
+        alibi_slopes=slopes(),
+        **RESIDUAL,
+    ),
+}
+
+
+@each_case(FEW_QUERIES)
+def test_few_queries_conform(backend, arguments):
+    call = random_call(**arguments)
+    assert "decode" in call.explain(device="H100").tiles
+    backend.check(call, repeats=1)
+
+
+FEW_KEYS = {
+    "cross": case(HOPPER, INTERPRETER, queries=1300, keys=77, batch=1, heads=1, dim=40),
+    "packed": case(HOPPER, storage="packed grouped", queries=900, heads=7, kv_heads=1, **CAUSAL),
+    "head_256": case(HOPPER, queries=2000, keys=100, dim=256, storage="BHSD", bias=normal("K")),
+    "all_together": case(
+        HOPPER,
+        queries=2000,
+        keys=300,
+        kv_heads=1,
+        dim=128,
+        mask=patches("QK"),
+        bias=normal("QK"),
+        query_seq_lengths=[2000, 700],
+        alibi_slopes=slopes(),
+        **REPRODUCIBLE,
+    ),
+}
+
+
+@each_case(FEW_KEYS)
+def test_few_keys_conform(backend, arguments):
+    call = random_call(**arguments)
+    assert "splits" in call.explain(device="H100").tiles.split("backward")[1]
+    backend.check(call, repeats=1)
 
 
 @each_case(SHAPES | STORAGE | DTYPES | OPTIONS)

@@ -71,15 +71,12 @@ def _describe(query: Array, cache: Cache, bias: Any, mask: Any, options: Options
     width = query.shape[1]
     if (real := call.operands.query_lengths) is None:
         real = jnp.where(cache.chunk_width == width, cache.chunk_lengths, width)
-    table = None
-    if isinstance(cache, PagedKVCache):
-        table = cache.page_table.clip(0, cache.num_pages - 1)
     operands = call.operands._replace(
         qkv=(query, cache.key, cache.value),
         query_lengths=real,
         key_lengths=cache.lengths,
         query_offset=cache.lengths - real.clip(0, width),
-        page_table=table,
+        page_table=cache.page_table if isinstance(cache, PagedKVCache) else None,
     )
     return call._replace(operands=operands)
 

@@ -1,6 +1,6 @@
 """Paged keys and values: key `j` of batch row `b` is `pool[page_table[b, j // size], j % size]`.
 
-A backend gets a table whose entries all lie in the pool. Those past a length are arbitrary.
+Entries past a length, and all of an overflowed sequence, are arbitrary, so backends clamp them.
 """
 
 import jax.numpy as jnp

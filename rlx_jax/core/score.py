@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rlx_jax.problem import Operands, Problem
 
@@ -53,6 +53,17 @@ def pending_unit(problem: Problem, operands: Operands) -> float:
     if operands.bias is not None or operands.alibi_slopes is not None:
         return 1.0
     return scaled(jnp.float32(0), problem.scale or 0.0, problem.softcap).unit
+
+
+def bias_gradient(problem: Problem, operands: Operands, terms: Array) -> Array:
+    """Sums `[batch, heads, rows, columns]` wherever the bias broadcasts, in a fixed order."""
+    assert operands.bias is not None and problem.bias_rows is not None
+    shape, rows = operands.bias.shape, problem.bias_rows
+    terms = terms.sum(tuple(axis for axis in (1, 2) if shape[axis] == 1), keepdims=True)
+    sizes, strides = rows.flat_shape[::-1], rows.flat_strides[::-1]  # The slowest mode first.
+    shared = tuple(axis for axis, stride in enumerate(strides) if stride == 0)
+    summed = terms.reshape(*sizes, *terms.shape[1:]).sum(shared, keepdims=True)
+    return lax.collapse(summed, 0, len(sizes))
 
 
 def alibi(slope: Array, query_position: Array, key_index: Array) -> Array:

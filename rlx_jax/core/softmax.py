@@ -24,6 +24,11 @@ class RowStatistics(NamedTuple):
         # A finite floor keeps `-inf - maximum` from being NaN in a row that has seen no key.
         return cls(jnp.full_like(like, jnp.finfo(like.dtype).min), jnp.zeros_like(like))
 
+    def only(self, rows: Array) -> RowStatistics:
+        """As if the other rows had seen no key."""
+        pairs = zip(self, RowStatistics.empty(self.total), strict=True)
+        return RowStatistics(*(jnp.where(rows, seen, nothing) for seen, nothing in pairs))
+
 
 def spread(rows: Array, shape: tuple[int, ...], axis: int = -1) -> Array:
     """Repeats `rows` along `axis` of `shape`, in the one spelling that kernels also accept."""

@@ -1,10 +1,10 @@
 """Gradients that follow from each row's residual and output, whichever backend ran."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rlx_jax.core.mask import visible_band
-from rlx_jax.layout import Layout
+from rlx_jax.core.score import bias_gradient
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -35,17 +35,7 @@ def compute(
         weight = jnp.exp(operands.sinks[:, None] - jnp.where(empty, 0, saved.residual))
         to_sink = weight * (d_residual - (output * d_output).sum(-1))
     gradients = {"sinks": to_sink.sum(1)}
-    if operands.bias is not None and problem.bias_rows is not None:
+    if operands.bias is not None:
         to_keys = jnp.where(empty, 0, d_residual - to_sink).swapaxes(1, 2)[..., None]
-        shared = tuple(axis for axis in (1, 2) if operands.bias.shape[axis] == 1)
-        summed = _sum_sharers(to_keys.sum(shared, keepdims=True), problem.bias_rows)
-        gradients["bias"] = summed.astype(operands.bias.dtype)
+        gradients["bias"] = bias_gradient(problem, operands, to_keys).astype(operands.bias.dtype)
     return {name: gradients[name] for name in names(problem, operands)}
-
-
-def _sum_sharers(array: Array, rows: Layout) -> Array:
-    """Sums the batch rows that read one bias row. A scatter-add would have no fixed order."""
-    sizes, strides = rows.flat_shape[::-1], rows.flat_strides[::-1]  # The slowest mode first.
-    shared = tuple(axis for axis, stride in enumerate(strides) if stride == 0)
-    summed = array.reshape(*sizes, *array.shape[1:]).sum(shared, keepdims=True)
-    return lax.collapse(summed, 0, len(sizes))

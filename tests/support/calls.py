@@ -79,7 +79,7 @@ class Call:
         traced = {name: value for name, value in self.options.items() if _is_array(value)}
         static = {name: value for name, value in self.options.items() if name not in traced}
         static |= layout | {"implementation": implementation}
-        varied = {name: traced.pop(name) for name in self._varied(implementation) if name in traced}
+        varied = {name: traced.pop(name) for name in DIFFERENTIABLE if name in traced}
         cotangent = self._store(self.d_output)
         if self.d_residual is not None:
             cotangent = cotangent, self.d_residual[0 if "unbatched" in self.storage else ...]
@@ -127,14 +127,6 @@ class Call:
                     gradient.dtype
                 )
         return arrays
-
-    def _varied(self, implementation):
-        """The Hopper kernels leave some gradients to the row-wise path."""
-        if implementation != "mosaic_gpu":
-            return DIFFERENTIABLE
-        whole = np.shape(self.options.get("bias"))[:3] == self.query.swapaxes(1, 2).shape[:3]
-        takes_bias = not self.options.get("reproducible_grad") or whole
-        return ("scale", "sinks", *["bias"] * takes_bias)
 
     def _has_batch(self, name):
         array = next(iter(jax.tree.leaves(self.options[name])), None)

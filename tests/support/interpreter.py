@@ -22,7 +22,7 @@ from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
 from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret, params, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
-from jax._src.state.indexing import NDIndexer
+from jax._src.state.indexing import NDIndexer, Slice
 from jax._src.state.types import AbstractRef, ReshapeTransform
 from jax.experimental import io_callback
 
@@ -51,6 +51,7 @@ def interpret_gpu():
     settings = params.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=64)
     with (
         mock.patch.multiple(jaxpr_interpret, JaxprInterpreter=_Interpreter, resolve_ref=_resolve),
+        mock.patch.object(jaxpr_interpret, "_get_barrier_allocation_key_from_inval", _barrier),
         mock.patch.multiple(callbacks, copy_smem_to_gmem=_copy_smem_to_gmem),
         mock.patch.multiple(shared_memory, Barrier=_ImpatientBarrier),
         # The interpreter tracks a union as a whole, while our warpgroups each use a part of it.
@@ -76,6 +77,15 @@ def _resolve(aval, keys, transforms):
     groups = [[(ref.shape, ref.dtype) for ref in jax.tree.leaves(group)] for group in aval.refs]
     first_alike = groups.index(groups[member.alias_group_idx])
     return keys[member.idx - sum(map(len, groups[first_alike : member.alias_group_idx]))], (*rest,)
+
+
+def _barrier(keys, tree, leaves):
+    """Follows a chain of indexers to one barrier."""
+    for indexer in jax.tree.unflatten(tree, leaves):
+        for axis, index in reversed(list(enumerate(indexer.indices))):
+            if not isinstance(index, Slice):
+                keys = jax.lax.dynamic_index_in_dim(keys, index, axis, keepdims=False)
+    return keys.reshape(keys.shape[-1])
 
 
 class _Interpreter(jaxpr_interpret.JaxprInterpreter):

@@ -35,6 +35,11 @@ def load_window(thread, closure, source, corner, ends):
     )
 
 
+def gather_rows(thread, closure, source, indices, first, end):
+    rows, width = thread.read(source)[tuple(indices)], closure["width"]
+    return np.pad(rows, ((0, 0), (0, width + first)))[:, first : first + width] if width else rows
+
+
 def store_window(thread, closure, target, corner, ends, values):
     window = _window(corner, ends, values.shape)
     inside = values[tuple(slice(axis.stop - axis.start) for axis in window)]
@@ -54,6 +59,10 @@ def load_transposed(thread, closure, block):
 
 def store_transposed(thread, closure, block, values):
     thread.write(block, np.stack(np.split(values.T, block.shape[0], axis=1)))
+
+
+def store_planes(thread, closure, block, planes):
+    thread.write(block, np.stack(planes))
 
 
 def prefetch_rows(thread, closure, matrix, first_row):

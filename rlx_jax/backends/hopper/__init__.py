@@ -4,7 +4,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from rlx_jax.backends.contract import Strategy
-from rlx_jax.backends.hopper import backward_pass, bias, forward_kernel, rules, value_halves
+from rlx_jax.backends.hopper import (
+    backward_pass,
+    backward_rule,
+    budget,
+    decode_kernel,
+    forward_kernel,
+    forward_rule,
+    value_halves,
+)
+from rlx_jax.backends.hopper.tiles import DecodeTiles
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -23,39 +32,40 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
         return "it multiplies float32 with 16 bits of precision, and 'highest' asks for all 24"
     if max(dims) > _LARGEST_HEAD:
         return f"it takes head sizes up to {_LARGEST_HEAD}, not {max(dims)}"
-    if "alibi_slopes" in problem.gradients:
-        # Distances would magnify the rounding of the saved output beyond the accuracy rule.
-        return "it does not differentiate alibi_slopes"
-    if (
-        problem.reproducible_grad
-        and "bias" in problem.gradients
-        and bias.is_shared(problem, operands)
-    ):
-        return "it adds up the gradient of a broadcast bias in no fixed order"
     return None
 
 
 def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
-    backward_tiles = rules.backward_tiles(problem, operands, device)
+    backward_tiles = backward_rule.choose(problem, operands, device)
     copies = {
         "the mask, as int8": operands.mask is not None,
         "backward: the bias's gradient, if asked for, in float32": operands.bias is not None,
         "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,
     }
-    tiles = filter(None, (rules.forward_tiles(problem, operands, device), backward_tiles))
-    return Strategy("\n".join(map(str, tiles)), tuple(name for name in copies if copies[name]))
+    forward_tiles = forward_rule.choose(problem, operands, device)
+    tiles = (forward_tiles,) if backward_tiles is None else (forward_tiles, backward_tiles)
+    lines = (f"{tile}; {budget.of(problem, operands, tile)}" for tile in tiles)
+    return Strategy("\n".join(lines), tuple(name for name in copies if copies[name]))
 
 
 def forward(problem: Problem, operands: Operands, device: Device) -> Result:
-    operands = pages.gathered(problem, operands)
-    tiles = rules.forward_tiles(problem, operands, device)
+    if not _reads_in_place(operands):
+        operands = pages.gathered(problem, operands)
+    tiles = forward_rule.choose(problem, operands, device)
+    if isinstance(tiles, DecodeTiles):
+        return decode_kernel.forward(problem, operands, device, tiles)
     return forward_kernel.forward(problem, operands, device, tiles)
+
+
+def _reads_in_place(operands: Operands) -> bool:
+    """Pages must fill whole atoms of the swizzle, which are 8 rows."""
+    return operands.page_table is None or operands.qkv[1].shape[1] % 8 == 0
 
 
 def backward(
     problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
-    if (tiles := rules.backward_tiles(problem, operands, device)) is None:
+    if (tiles := backward_rule.choose(problem, operands, device)) is None:
         return value_halves.backward(
             lambda problem, operands, *results: backward(problem, operands, device, *results),
             problem,

@@ -17,24 +17,19 @@ from rlx_jax.backends.hopper.backward_memory import Kernel, Place
 from rlx_jax.backends.hopper.backward_walk import Walk
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.matmul import Matrix
-from rlx_jax.backends.hopper.persistent import Role, Source, Tile, registers
+from rlx_jax.backends.hopper.persistent import Role, Source, Tile
 from rlx_jax.backends.hopper.scores import row_band
-from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
+from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles, allotment
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
+from rlx_jax.core.integers import divide
 from rlx_jax.core.mask import visible_band
-from rlx_jax.core.schedule import Blocks
+from rlx_jax.core.schedule import Blocks, band_blocks
 
 
 def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
-    if not tiles.query_apart:
-        consumer, producer = registers(CONSUMERS, loads_by_threads)
-        return [Role(_consume, CONSUMERS, consumer), Role(_produce, 1, producer)]
-    consumer, query, producer = (184, 64, 80) if loads_by_threads else (192, 96, 32)
-    return [
-        Role(_consume, CONSUMERS, consumer),
-        Role(_sum_queries, 1, query),
-        Role(_produce, 1, producer),
-    ]
+    consumer, producer, query = allotment(tiles, loads_by_threads)
+    apart = [Role(_sum_queries, 1, query)] if tiles.query_apart else []
+    return [Role(_consume, CONSUMERS, consumer), *apart, Role(_produce, 1, producer)]
 
 
 def _consume(kernel: Kernel, _: Source, consumer: Array) -> None:
@@ -85,10 +80,15 @@ def _produce(kernel: Kernel, source: Source, _: Array) -> None:
     shared.query_ring.drain(loaded)
 
 
-def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array) -> Blocks:
+def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array, part: Array) -> Blocks:
     problem, keys = kernel.problem, kernel.tiles.keys
     band = row_band(problem, kernel.operands, batch, transposed=True)
-    blocks = kernel.tables.schedule(problem, band, (batch, head, key_block), keys, QUERIES)
+    blocks = band_blocks(band, key_block, keys, QUERIES)
+    if (splits := kernel.tiles.splits) > 1:
+        count = pl.cdiv(problem.geometry.query_length, QUERIES)
+        start, stop = (divide(count * edge, splits) for edge in (part, part + 1))
+        blocks = blocks.intersect(Blocks(start, start, stop, stop))
+    blocks = kernel.tables.schedule(problem, blocks, (batch, head, key_block))
     # Keys past the length would reach dQ, unless every step masks them.
     whole = (key_block + 1) * keys <= band.rows
     return blocks._replace(full_stop=jnp.where(whole, blocks.full_stop, blocks.full_start))
@@ -118,11 +118,11 @@ def _stream(kernel: Kernel, tile: Tile, loaded: Array) -> Array:
         kernel.mover.load(loads, produced.at[stage], length, shared.queries_landed)
 
     def load_output(number: Array) -> None:
-        assert passed.result is not None
+        assert passed.saved is not None
         stage, place = shared.query_ring.acquire(loaded + number), kernel.place(tile, number)
         for _ in range(bias.arrivals(shared.bias)):
             plgpu.barrier_arrive(produced.at[stage])
-        output = Head(passed.result.output, geometry.output, tile.batch, place.head)
+        output = Head(passed.saved.output, geometry.output, tile.batch, place.head)
         load_beside_d_output(output, place, stage)
 
     def load_queries(step: Array) -> None:

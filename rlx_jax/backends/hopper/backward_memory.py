@@ -10,19 +10,20 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import bias, sums, transfers
+from rlx_jax.backends.hopper import bias, row_terms, sums, transfers
 from rlx_jax.backends.hopper.buffers import block_type
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.persistent import Queue, Tile
 from rlx_jax.backends.hopper.rings import Ring
-from rlx_jax.backends.hopper.row_terms import PART_ROWS
+from rlx_jax.backends.hopper.row_terms import Saved
 from rlx_jax.backends.hopper.tables import Tables
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
 from rlx_jax.backends.hopper.transfers import Head
-from rlx_jax.core.integers import Integer, divide, split
-from rlx_jax.problem import Operands, Problem, Result
+from rlx_jax.core.integers import Integer, divide, maximum, split
+from rlx_jax.layout import Geometry
+from rlx_jax.problem import Operands, Problem
 
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
 
@@ -31,14 +32,22 @@ class Passed(NamedTuple):
     """Global memory beside the operands."""
 
     d_output: Ref
-    # A resident kernel works out the row terms from these itself.
-    result: Result | None = None
-    d_residual: Ref | None = None
+    saved: Saved | None = None  # A resident kernel works out the row terms itself.
     # Any other is given them, and adds into a zeroed dQ.
     row_terms: tuple[Ref, Ref] | None = None
     query_sums: Ref | None = None
-    progress: Ref | None = None  # Orders those additions, for a repeatable sum.
     bias_sums: Ref | None = None
+    slope_sums: Ref | None = None
+    # These order the additions, for repeatable sums.
+    query_progress: Ref | None = None
+    bias_progress: Ref | None = None
+    bias_predecessors: Ref | None = None
+
+
+class Outputs(NamedTuple):
+    qkv: list[Ref | None]  # None for what a later pass writes.
+    # With splits, dK and dV in float32 as `[splits * batch, heads, keys, features]`.
+    parts: list[Ref] | None
 
 
 class Staging(NamedTuple):
@@ -49,10 +58,14 @@ class Staging(NamedTuple):
     bias_sums: Ref
 
     @staticmethod
-    def types(warpgroups: int, features: int, dtype: Any, narrow: bool) -> Any:
-        dtype = jnp.float16 if dtype == jnp.float16 else jnp.bfloat16
+    def types(warpgroups: int, features: int, geometry: Geometry, narrow: bool) -> Any:
+        gradient = block_type(
+            (warpgroups,), WARPGROUP_ROWS, features, geometry.dtype, narrow=narrow
+        )
+        if transfers.for_geometry(geometry).by_threads:
+            gradient = transfers.ByThreads.staging_type(warpgroups)
         return _RefUnion(
-            block_type((warpgroups,), WARPGROUP_ROWS, features, dtype, narrow=narrow),
+            gradient,
             sums.block_type((warpgroups,), features // 2),
             bias.staging_type(warpgroups, features // 2),
         )
@@ -92,8 +105,7 @@ class Shared(NamedTuple):
         biases = bias.block_type(operands, stages, QUERIES, tiles.keys)
         key_copies, query_copies = mover.arrivals(keys, values), mover.arrivals(queries, d_outputs)
         head_blocks = geometry.group * pl.cdiv(geometry.query_length, QUERIES)
-        term_slots = head_blocks if tiles.resident else stages
-        parts = block_type((term_slots,), PART_ROWS, QUERIES, jnp.bfloat16, halved=shares)
+        terms, parts = row_terms.scratch(head_blocks if tiles.resident else stages, tiles)
         term_copies = 0 if tiles.resident else 1 + transfers.ByCopyEngine().arrivals(parts)
         stage_copies = query_copies + bias.arrivals(biases) + term_copies
         warpgroups = CONSUMERS + tiles.query_apart
@@ -106,11 +118,11 @@ class Shared(NamedTuple):
             queries,
             d_outputs,
             biases,
-            plgpu.SMEM((term_slots, 3, QUERIES), jnp.float32),
+            terms,
             parts,
             d_scores=scores,
             weights=scores if shares else None,
-            staging=Staging.types(warpgroups, tiles.staged_features, geometry.dtype, narrow)
+            staging=Staging.types(warpgroups, tiles.staged_features, geometry, narrow)
             if tiles.staged_features
             else None,
             query_sums=sums.block_type((head_blocks,), tiles.query_share(dim))
@@ -141,7 +153,7 @@ class Kernel(NamedTuple):
     operands: Operands
     tables: Tables
     passed: Passed
-    outputs: list[Ref]
+    outputs: Outputs
     shared: Shared
 
     @property
@@ -158,15 +170,18 @@ class Kernel(NamedTuple):
         return (tile.blocks.stop - tile.blocks.start) * self.problem.geometry.group
 
     def visit(self, tile: Tile, step: Integer) -> Array:
-        """Where a step stands in `tile.blocks`, which run downwards."""
-        group = self.problem.geometry.group
-        return divide(tile.blocks.stop * group - 1 - step, group)
+        """Where a step stands in `tile.blocks`."""
+        return divide(self._position(tile, step), self.problem.geometry.group)
 
     def number(self, tile: Tile, step: Integer) -> Array:
         """Which of the `head_blocks` a step visits."""
         group, visit = self.problem.geometry.group, self.visit(tile, step)
         skipped = self.tables.column_block(self.problem, tile.rows, visit) - visit
-        return (tile.blocks.stop + skipped) * group - 1 - step
+        return self._position(tile, step) + skipped * group
+
+    def finished(self, tile: Tile, step: Integer) -> Array:
+        """How many of the `head_blocks` lie behind a step."""
+        return self.head_blocks - 1 - self.number(tile, step)
 
     def place(self, tile: Tile, number: Array) -> Place:
         block, member = split(number, self.problem.geometry.group)
@@ -189,6 +204,20 @@ class Kernel(NamedTuple):
         if self.shared.staging is None:
             return transfers.ByThreads().store(gradient, None, target, *corner)
         self.mover.store(gradient, self.staging(warpgroup).gradient, target, *corner)
+
+    def _position(self, tile: Tile, step: Integer) -> Array:
+        """Steps run downwards.
+
+        Under a window they start at a multiple of their count and wrap around, so that neighbouring
+        tiles are at the same queries at the same time and find them in L2.
+        """
+        group = self.problem.geometry.group
+        turned, blocks = step, tile.blocks
+        if None not in self.problem.window and not self.problem.reproducible_grad:
+            # Tiles that reach the last query are in step as they are.
+            early = jnp.int32(blocks.stop * group < self.head_blocks)
+            _, turned = split(blocks.start * group * early + step, maximum(self.steps(tile), 1))
+        return blocks.stop * group - 1 - turned
 
     def _matrices(self, like_key: Ref, like_value: Ref) -> tuple[Matrix, Matrix]:
         geometry = self.problem.geometry

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import bias, buffers, intrinsics, matmul, swizzled
+from rlx_jax.backends.hopper import buffers, intrinsics, matmul, swizzled
 from rlx_jax.backends.hopper.backward_memory import Kernel
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, WARPGROUP_ROWS, Ref
@@ -26,6 +26,7 @@ from rlx_jax.backends.hopper.row_terms import (
     SHIFT,
     subtracting,
 )
+from rlx_jax.backends.hopper.score_sums import ScoreSums
 from rlx_jax.backends.hopper.scores import Scores, row_band
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, Registers
 from rlx_jax.core import dropout, score, softmax
@@ -64,11 +65,12 @@ class Step:
         )
         exponents = logits.values * (logits.unit * softmax.LOG2_E)
         weights = jnp.exp2(exponents if tiles.folds_shift else exponents - self._term(SHIFT))
-        kept, bias_sums = scores.kept(block), self.kernel.passed.bias_sums
+        kept = scores.kept(block)
         narrow = buffers.to_planes(dropout.drop(weights, kept), problem.geometry.dtype)
 
         slope = None if problem.softcap is None else score.softcap_slope(capped)
-        if slope is not None and bias_sums is None:  # Frees the slope's registers.
+        if slope is not None and not problem.gradients & {"bias", "alibi_slopes"}:
+            # Frees the slope's registers.
             weights, slope = lax.optimization_barrier(weights * slope), None
         if lean:
             narrow = lax.optimization_barrier(narrow)
@@ -81,9 +83,7 @@ class Step:
                 d_logits = wide * d_kept
             else:
                 d_logits = softmax.logit_gradient(wide, d_kept, self._term(DELTA))
-            if bias_sums is not None:
-                staging = self.kernel.staging(self.consumer).bias_sums
-                bias.add_gradient(bias_sums, scores, block, d_logits, staging)
+            ScoreSums(self.kernel, self.tile, self.consumer).add(self.step, scores, block, d_logits)
             d_products = d_logits if slope is None else d_logits * slope
             return buffers.to_planes(d_products, problem.geometry.dtype)
 
@@ -141,7 +141,7 @@ class Step:
         if not self.kernel.tiles.shares_keys:
             pieces = block.shape[0] // CONSUMERS
             block = block.at[pl.ds(self.consumer * pieces, pieces)]
-        return swizzled.read_transposed(block)
+        return intrinsics.widen(swizzled.read_transposed(block))
 
     def _start_products(self, held: Matrix, streamed: Matrix, term: int | None) -> Pending:
         """Keys by queries, less a term of each query."""

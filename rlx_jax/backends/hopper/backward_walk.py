@@ -21,9 +21,10 @@ from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.persistent import Tile
+from rlx_jax.backends.hopper.score_sums import ScoreSums
 from rlx_jax.backends.hopper.scores import scale_of
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
-from rlx_jax.backends.hopper.transfers import Head
+from rlx_jax.backends.hopper.transfers import ByThreads, Head
 from rlx_jax.core import dropout
 from rlx_jax.core.integers import Integer
 from rlx_jax.layout import Placement
@@ -62,10 +63,11 @@ class Walk:
         kernel.shared.queue.ring.release(self.tiles_before)
         if not kernel.tiles.query_apart:
             self._query_sums.close()
+        ScoreSums(kernel, self.tile, self.consumer).close()
         gain = dropout.gain(problem.dropout_rate)
         scale = scale_of(problem, kernel.operands, self.tile.batch)
-        self._store(d_key * (scale * gain), problem.geometry.key)
-        self._store(d_value * gain, problem.geometry.value)
+        self._store(d_key * (scale * gain), problem.geometry.key, 0)
+        self._store(d_value * gain, problem.geometry.value, 1)
 
     def _step(self, step: Array, totals: Totals) -> Totals:
         kernel, tiles, ring = self.kernel, self.kernel.tiles, self.kernel.shared.query_ring
@@ -174,14 +176,18 @@ class Walk:
     def _query_sums(self) -> query_sums.Unordered:
         return query_sums.of(self.kernel, self.tile, share=self.consumer, warpgroup=self.consumer)
 
-    def _store(self, gradient: Array, placement: Placement) -> None:
+    def _store(self, gradient: Array, placement: Placement, index: int) -> None:
         kernel, tile = self.kernel, self.tile
-        target = Head(kernel.outputs[placement.array], placement, tile.batch, tile.head)
         if kernel.tiles.shares_keys:
             corner: tuple[Integer, Integer] = (tile.row_block, self.consumer * gradient.shape[1])
         else:
             corner = (tile.row_block * CONSUMERS + self.consumer, 0)
-        kernel.store(gradient, self.consumer, target, *corner)
+        if kernel.outputs.parts is None:
+            target = Head(kernel.outputs.qkv[placement.array], placement, tile.batch, tile.head)
+            return kernel.store(gradient, self.consumer, target, *corner)
+        row = tile.split * placement.batch + tile.batch
+        target = Head.of_matrices(kernel.outputs.parts[index], row, tile.head)
+        return ByThreads().store(gradient, None, target, *corner)
 
     def _owned(self, matrix: Matrix) -> Matrix:
         """The features whose dK or dV this consumer holds."""

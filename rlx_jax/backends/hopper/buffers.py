@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -37,18 +37,12 @@ def block_type(
     return swizzled.scratch(shape, dtype)
 
 
-def to_planes(values: Array, dtype: Any) -> Planes:
+def to_planes(values: Array, dtype: Any, layout: Any = TILE) -> Planes:
     """`values` as the tensor cores take data of `dtype`."""
     if dtype != jnp.float32:
         return (values.astype(dtype),)
-    high = high_part(values)
-    return high.astype(jnp.bfloat16), (values - high).astype(jnp.bfloat16)
-
-
-def high_part(values: Array) -> Array:
-    """The bits of a float32 that a bfloat16 holds. Converting there and back is much slower."""
-    bits = lax.bitcast_convert_type(values, jnp.uint32)
-    return lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
+    high = values.astype(jnp.bfloat16)
+    return high, (values - widen(high, layout)).astype(jnp.bfloat16)
 
 
 def from_planes(planes: Sequence[Array]) -> Array:

@@ -13,9 +13,19 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
-from rlx_jax.backends.hopper.intrinsics import READ_ONLY, SCALAR, Ref, fragment, scalars
+from rlx_jax.backends.hopper.intrinsics import (
+    COLUMNS,
+    READ_ONLY,
+    ROWS,
+    SCALAR,
+    TILE,
+    WARPGROUP_ROWS,
+    Ref,
+    fragment,
+    scalars,
+)
 from rlx_jax.core.integers import Integer
 
 _LINE_BYTES = 128
@@ -36,48 +46,72 @@ def load(
     """
     sizes = ref.shape[::-1] if transposed else ref.shape
     ends = (sizes[0] if length is None else length, *sizes[1:])
-    signed = None if jnp.issubdtype(ref.dtype, jnp.floating) else True
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(**READ_ONLY), [SCALAR] * ref.ndim, [SCALAR] * ref.ndim),
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def load_window(_: Any, memory: Any, corner: list[Any], ends: list[Any]) -> Any:
-        window, loaded = _Window(memory, layout.to_mgpu(), shape, transposed), []
-        bits, held = window.bits, max(window.bits, 16)
-        for address, inside in window.accesses(corner, ends):
-            word = llvm.inline_asm(
-                ir.IntegerType.get_signless(held),
-                [address, inside],
-                f"mov.b{held} $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];",
-                f"={_REGISTER_KINDS[held]},l,b",
-                has_side_effects=True,
-            )
-            word = word if bits == held else arith.trunci(ir.IntegerType.get_signless(bits), word)
-            elements = llvm.bitcast(window.access_type, word)
-            loaded += [vector.extract(elements, [], [i]) for i in range(window.together)]
-        return fragment(loaded, shape, window.layout, signed)
+        window = _Window(memory, layout.to_mgpu(), shape, transposed)
+        return fragment(window.load(corner, ends), shape, window.layout, _signed(ref))
 
     return load_window(ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ends)])
 
 
+def gather(ref: Ref, indices: Sequence[Array], first_column: Integer = 0, width: int = 0) -> Array:
+    """For each of a tile's rows, `ref[*indices]`, with every index held to its axis.
+
+    If an axis remains, that is `width` of its elements, 0 past its end; otherwise one value.
+    """
+    shape, layout = ((WARPGROUP_ROWS, width), TILE) if width else ((WARPGROUP_ROWS,), ROWS)
+    indices = [
+        jnp.minimum(index, size - 1) for index, size in zip(indices, ref.shape, strict=False)
+    ]
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(**READ_ONLY), [ROWS] * len(indices), SCALAR, SCALAR),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    )
+    def gather_rows(_: Any, memory: Any, indices: list[Any], first: Any, end: Any) -> Any:
+        places = [
+            tuple(arith.index_cast(ir.IndexType.get(), index) for index in row)
+            for row in zip(*map(scalars, indices), strict=True)
+        ]
+        if width:
+            views = (mgpu.memref_slice(memory, place) for place in places)
+            rows = [_Window(row, COLUMNS.to_mgpu(), (width,)).load([first], [end]) for row in views]
+            # A thread holds a pair from each of its two rows, strip after strip.
+            loaded = [x for i in range(0, len(rows[0]), 2) for row in rows for x in row[i : i + 2]]
+        else:
+            loaded = [memref.load(memory, place) for place in places]
+        return fragment(loaded, shape, layout.to_mgpu(), _signed(ref))
+
+    return gather_rows(ref, indices, jnp.int32(first_column), jnp.int32(ref.shape[-1]))
+
+
 def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> None:
     """Writes `values` from `corner` on, as far as the array goes."""
+    aligned = ref.shape[-1] % 8 == values.shape[-1] % 32 == 0
+    widens = layout == TILE and ref.dtype.itemsize == 2 and aligned
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), [SCALAR] * ref.ndim, [SCALAR] * ref.ndim, layout)
     )
     def store_window(_: Any, memory: Any, corner: list[Any], ends: list[Any], values: Any) -> None:
+        values = _in_long_runs(values) if widens else values
         window, elements = _Window(memory, values.layout, values.shape), iter(scalars(values))
+        word = ir.IntegerType.get_signless(min(window.bits, 64))
+        count, kind = window.bits // word.width, _REGISTER_KINDS[word.width]
+        operands = ".b{} [$0], $2;" if count == 1 else ".v2.b{} [$0], {{$2, $3}};"
         for address, inside in window.accesses(corner, ends):
-            word = vector.from_elements(
-                window.access_type, [next(elements) for _ in range(window.together)]
-            )
+            run = [next(elements) for _ in range(window.together)]
+            words = vector.from_elements(window.access_type, run)
+            words = llvm.bitcast(ir.VectorType.get((count,), word), words)
             llvm.inline_asm(
                 ir.Type.parse("!llvm.void"),
-                [address, llvm.bitcast(ir.IntegerType.get_signless(window.bits), word), inside],
-                f"@$2 st.global.b{window.bits} [$0], $1;",
-                f"l,{_REGISTER_KINDS[window.bits]},b",
+                [address, inside, *(vector.extract(words, [], [i]) for i in range(count))],
+                "@$1 st.global" + operands.format(word.width),
+                "l,b" + f",{kind}" * count,
                 has_side_effects=True,
             )
 
@@ -106,6 +140,29 @@ def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
     prefetch_rows(matrix, jnp.int32(first_row))
 
 
+def _in_long_runs(tile: Any) -> Any:
+    """Four lanes transpose their pairs of four strips, so that each holds a whole row of one."""
+    i32, layout = ir.IntegerType.get_signless(32), plgpu.Layout.WGMMA_UPCAST_4X.to_mgpu()
+    lane, pair_type, elements = mgpu.thread_idx(), tile.registers.flat[0].type, []
+    for block in tile.registers.reshape(-1, 4, 2):  # [strip, which of the thread's rows]
+        for row in block.T:
+            pairs = [mgpu.utils.bitcast(pair, i32) for pair in row]
+            for distance, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+                bit = arith.andi(lane, mgpu.c(distance, i32))
+                upper = arith.cmpi(arith.CmpIPredicate.ne, bit, mgpu.c(0, i32))
+                first, second = pairs[low], pairs[low + distance]
+                got = mgpu.utils.shfl_bfly(arith.select(upper, first, second), distance)
+                pairs[low] = arith.select(upper, got, first)
+                pairs[low + distance] = arith.select(upper, second, got)
+            for pair in (mgpu.utils.bitcast(pair, pair_type) for pair in pairs):
+                elements += [vector.extract(pair, [], [i]) for i in (0, 1)]
+    return fragment(elements, tile.shape, layout)
+
+
+def _signed(ref: Ref) -> bool | None:
+    return None if jnp.issubdtype(ref.dtype, jnp.floating) else True
+
+
 class _Window(NamedTuple):
     """One thread's accesses. `memory` is a view of a contiguous array."""
 
@@ -120,14 +177,10 @@ class _Window(NamedTuple):
 
     @property
     def together(self) -> int:
-        """Neighbours move in pairs if every row starts on one."""
-        paired = self.layout.vector_length == 2 and self.strides[-1] == 1
-        narrow = mgpu.bitwidth(self.memory.type.element_type) <= 32
-        return (
-            2
-            if paired and narrow and not self.transposed and self.memory.type.shape[-1] % 2 == 0
-            else 1
-        )
+        """A thread's neighbouring elements move as one if every row starts on such a run."""
+        run, kind = self.layout.vector_length, self.memory.type
+        contiguous = self.strides[-1] == 1 and not self.transposed and kind.shape[-1] % run == 0
+        return run if contiguous and mgpu.bitwidth(kind.element_type) <= 32 else 1
 
     @property
     def access_type(self) -> Any:
@@ -136,6 +189,21 @@ class _Window(NamedTuple):
     @property
     def bits(self) -> int:
         return mgpu.bitwidth(self.access_type)
+
+    def load(self, corner: list[Any], ends: list[Any]) -> list[Any]:
+        bits, held, loaded = self.bits, max(self.bits, 16), []
+        for address, inside in self.accesses(corner, ends):
+            word = llvm.inline_asm(
+                ir.IntegerType.get_signless(held),
+                [address, inside],
+                f"mov.b{held} $0, 0; @$2 ld.global.u{bits} $0, [$1];",
+                f"={_REGISTER_KINDS[held]},l,b",
+                has_side_effects=True,
+            )
+            word = word if bits == held else arith.trunci(ir.IntegerType.get_signless(bits), word)
+            elements = llvm.bitcast(self.access_type, word)
+            loaded += [vector.extract(elements, [], [i]) for i in range(self.together)]
+        return loaded
 
     def accesses(self, corner: list[Any], ends: list[Any]) -> Iterator[tuple[Any, Any]]:
         """Each address, as a constant step from the first, and whether it is inside the array."""

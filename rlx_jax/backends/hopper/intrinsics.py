@@ -33,13 +33,13 @@ def fold(combine: Callable[[Array, Array], Array], values: Array) -> Array:
     return reduce(combine, strips(values))
 
 
-def widen(values: Array) -> Array:
+def widen(values: Array, layout: Any = TILE) -> Array:
     """A tile as float32. For bfloat16 that is one instruction an element; `astype` takes more."""
     if values.dtype != jnp.bfloat16:
         return values.astype(jnp.float32)
-    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, TILE)
+    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, layout)
 
-    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def unpack(_: Any, values: Any) -> Any:
         i32, words = ir.IntegerType.get_signless(32), []
         for pair in values.registers.flat:

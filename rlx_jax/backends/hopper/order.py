@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import tables
-from rlx_jax.backends.hopper.tiles import BackwardTiles, ForwardTiles, Sums
+from rlx_jax.backends.hopper import bias, tables
+from rlx_jax.backends.hopper.tiles import BackwardTiles, DecodeTiles, ForwardTiles, Sums
 from rlx_jax.core.integers import Integer, maximum, select, split
 from rlx_jax.problem import Operands, Problem
 
@@ -28,11 +28,12 @@ class TileOrder(NamedTuple):
     uneven: bool = False  # Blocks claim tiles as they finish, instead of taking every nth.
     batch_first: bool = False  # Batch rows that share a bias run together, while it is in L2.
     run: int = 1  # This many tiles in a row go to one block.
-    chained: bool = False  # A tile waits for the tile with the rows before its own.
+    splits: int = 1  # So many tiles divide the columns of one block of rows.
+    chained: bool = False  # A tile waits for earlier ones; see `chains`.
 
     @property
     def size(self) -> int:
-        return self.batch * self.heads * self.row_blocks
+        return self.batch * self.heads * self.row_blocks * self.splits
 
     def balanced(self, last_tiles: int, section: int = 1) -> "TileOrder":
         """For uneven tiles. The last section has `last_tiles` or more, to fill in the end."""
@@ -40,8 +41,9 @@ class TileOrder(NamedTuple):
         before_last = max(total - pl.cdiv(last_tiles, self.row_blocks), 0) // section * section
         return self._replace(section=section, last_section=total - before_last, uneven=True)
 
-    def locate(self, index: Integer) -> tuple[Integer, Integer, Integer]:
-        """(batch, head, block of rows)."""
+    def locate(self, index: Integer) -> tuple[Integer, Integer, Integer, Integer]:
+        """(batch, head, block of rows, split)."""
+        part, index = split(index, self.size // self.splits) if self.splits > 1 else (0, index)
         section, within = split(index, self.section * self.row_blocks)
         row_block, head = split(within, self.section)
         head += section * self.section
@@ -53,19 +55,27 @@ class TileOrder(NamedTuple):
             head = select(within_last >= 0, first_head + last_head, head)
         row_block = self.row_blocks - 1 - row_block if self.descending else row_block
         batch, head = split(head, self.batch)[::-1] if self.batch_first else split(head, self.heads)
-        return batch, head, row_block
+        return batch, head, row_block, part
 
 
 def forward_order(
     problem: Problem, operands: Operands, tiles: ForwardTiles, cores: int
 ) -> TileOrder:
     geometry = problem.geometry
-    heads = geometry.num_heads // (tiles.consumers if tiles.across_heads else 1)
+    heads = geometry.num_heads // tiles.heads
     order = TileOrder(geometry.batch, heads, pl.cdiv(geometry.query_length, tiles.queries))
     order = order._replace(batch_first=_shares_bias(problem, operands))
     if not _uneven(problem, operands):
         return order
     return order.balanced(2 * cores)._replace(descending=problem.window[1] is not None)
+
+
+def decode_order(problem: Problem, operands: Operands, tiles: DecodeTiles) -> TileOrder:
+    """Heads run side by side, as their keys lie in memory. The rows are a whole group's."""
+    geometry = problem.geometry
+    rows = pl.cdiv(geometry.group, tiles.members) * pl.cdiv(geometry.query_length, tiles.queries)
+    order = TileOrder(geometry.batch, geometry.num_kv_heads, rows, splits=tiles.splits)
+    return order._replace(uneven=_uneven(problem, operands))
 
 
 def backward_order(
@@ -75,10 +85,12 @@ def backward_order(
     order = TileOrder(
         geometry.batch, geometry.num_kv_heads, pl.cdiv(geometry.key_length, tiles.keys)
     )
-    order = order._replace(batch_first=_shares_bias(problem, operands))
+    order = order._replace(batch_first=_shares_bias(problem, operands), splits=tiles.splits)
+    chained = problem.reproducible_grad and bias.is_shared(problem, operands)
     if tiles.resident:
-        return order._replace(run=order.row_blocks, uneven=tables.depends_on_data(operands))
-    if problem.reproducible_grad and tiles.sums == Sums.IN_FLOAT32:
+        uneven = tables.depends_on_data(operands)
+        return order._replace(run=order.row_blocks, uneven=uneven, chained=chained)
+    if chained or (problem.reproducible_grad and tiles.sums == Sums.IN_FLOAT32):
         return order.balanced(cores, _CHAINED_HEADS)._replace(chained=True)
     return order.balanced(cores) if _uneven(problem, operands) else order
 

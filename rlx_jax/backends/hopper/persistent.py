@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -14,19 +17,17 @@ from rlx_jax.backends.hopper import intrinsics
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.rings import Ring
+from rlx_jax.backends.hopper.tiles import registers_at_launch
 from rlx_jax.core.integers import split
 from rlx_jax.core.schedule import Blocks
 
 _DONE = -1
-_REGISTER_FILE = 65536
-_MOST_REGISTERS = 248
-
-
-def registers(consumers: int, loads_by_threads: bool) -> tuple[int, int]:
-    """For a thread of (a consumer, the producer), out of what the block is launched with."""
-    if loads_by_threads:
-        return {1: (248, 248), 2: (208, 88), 3: (144, 80), 4: (96, 96)}[consumers]
-    return {1: (248, 248), 2: (240, 24), 3: (160, 32), 4: (112, 32)}[consumers]
+COMPILER_PARAMETERS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
 
 
 class Tile(NamedTuple):
@@ -35,6 +36,7 @@ class Tile(NamedTuple):
     batch: Array
     head: Array
     row_block: Array
+    split: Array
     blocks: Blocks  # Under a dense mask they count only the blocks that it leaves; see `tables`.
 
     @property
@@ -42,22 +44,20 @@ class Tile(NamedTuple):
         return self.batch, self.head, self.row_block
 
 
-_TILE_WORDS = 7
+_TILE_WORDS = 8
 
 
 class Source(NamedTuple):
-    """Where a block gets its tiles: every nth run of them, or the next that `counter` hands out."""
+    """Where a team gets its tiles: every nth run of them, or the next that `counter` hands out."""
 
     order: TileOrder
     counter: Ref | None
+    team: Array
+    teams: int  # Of the whole launch.
 
     def first(self, mailbox: Ref) -> Array:
-        # A chained tile must never wait for one that belongs to a block that is yet to start.
-        run = (
-            intrinsics.claim(self.counter, mailbox)
-            if self.order.chained
-            else lax.axis_index("block")
-        )
+        # A chained tile must never wait for one that belongs to a team that is yet to start.
+        run = intrinsics.claim(self.counter, mailbox) if self.order.chained else self.team
         return run * self.order.run
 
     def after(self, index: Array, mailbox: Ref) -> Array:
@@ -66,7 +66,7 @@ class Source(NamedTuple):
 
         def next_run() -> Array:
             claimed = run if self.counter is None else intrinsics.claim(self.counter, mailbox)
-            return (claimed + (0 if order.chained else lax.axis_size("block"))) * order.run
+            return (claimed + (0 if order.chained else self.teams)) * order.run
 
         if order.run == 1:
             return next_run()
@@ -89,7 +89,7 @@ class Queue(NamedTuple):
     def produce(
         self,
         source: Source,
-        schedule: Callable[[Array, Array, Array], Blocks],
+        schedule: Callable[[Array, Array, Array, Array], Blocks],
         load_rows: Callable[[Tile, Array], None],
         copies: int,
         stream: Callable[[Tile, Array], Array],
@@ -131,10 +131,10 @@ class Queue(NamedTuple):
 
         def announced(count: Array) -> Tile:
             slot = self.ring.wait(count)
-            batch, head, row_block, *blocks = (
+            batch, head, row_block, part, *blocks = (
                 self.tiles[slot, word] for word in range(_TILE_WORDS)
             )
-            return Tile(batch, head, row_block, Blocks(*blocks))
+            return Tile(batch, head, row_block, part, Blocks(*blocks))
 
         def step(carry: tuple[Tile, Array, T]) -> tuple[Tile, Array, T]:
             tile, count, state = carry
@@ -164,20 +164,28 @@ def launch(
     scratch: Any,
     order: TileOrder,
     cores: int,
+    teams: int = 1,
 ) -> Any:
-    """Runs `roles` on `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those."""
-    warpgroups = sum(role.warpgroups for role in roles)
-    at_launch = min(_REGISTER_FILE // (128 * warpgroups) // 8 * 8, _MOST_REGISTERS)
+    """Runs `roles` on `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those.
+
+    Each of a block's `teams` has all the roles, and scratch and tiles of its own.
+    """
+    warpgroups, runs = sum(role.warpgroups for role in roles), order.size // order.run
+    at_launch, blocks = registers_at_launch(teams * warpgroups), min(cores, runs)
 
     def kernel(inputs: Any, counter: Ref | None, outputs: Any, scratch: Any) -> None:
-        warpgroup = lax.axis_index("warpgroup")
+        team, warpgroup = 0, lax.axis_index("warpgroup")
+        if teams > 1:
+            team, warpgroup = split(warpgroup, warpgroups)
+            scratch = jax.tree.map(lambda ref: ref.at[team], scratch, is_leaf=_is_ref)
+        source = Source(order, counter, team * blocks + lax.axis_index("block"), teams * blocks)
 
         def play(role: Role) -> None:
             if role.registers > at_launch:
                 plgpu.set_max_registers(role.registers, action="increase")
             elif role.registers < at_launch:
                 plgpu.set_max_registers(role.registers, action="decrease")
-            role.run(bind(*inputs, outputs, scratch), Source(order, counter), warpgroup)
+            role.run(bind(*inputs, outputs, scratch), source, warpgroup)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         def choose(first: int, role: Role, *others: Role) -> None:
@@ -190,23 +198,29 @@ def launch(
 
         choose(0, *roles)
 
-    runs = order.size // order.run
-    claims = order.chained or (order.uneven and runs > cores)
+    if teams > 1:
+        scratch = jax.tree.map(partial(_repeated, teams), scratch)
+    claims = order.chained or (order.uneven and runs > teams * blocks)
     counter = jax.new_ref(jnp.zeros(1, jnp.int32)) if claims else None
     (results,) = plgpu.kernel(
         kernel,
         out_type=(outputs,),
         scratch_types=(scratch,),
-        grid=(min(cores, runs),),
+        grid=(blocks,),
         grid_names=("block",),
-        num_threads=warpgroups,
+        num_threads=teams * warpgroups,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
+        compiler_params=COMPILER_PARAMETERS,
     )(inputs, counter)
     return results
+
+
+def _repeated(times: int, kind: Any) -> Any:
+    if isinstance(kind, plgpu.Barrier):
+        return replace(kind, num_barriers=(times, *np.atleast_1d(kind.num_barriers).tolist()))
+    return plgpu.SMEM((times, *kind.shape), kind.dtype, transforms=kind.transforms)
+
+
+def _is_ref(value: Any) -> bool:
+    return hasattr(value, "at")

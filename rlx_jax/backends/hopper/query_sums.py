@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import intrinsics, matmul, sums
+from rlx_jax.backends.hopper import matmul, sums
 from rlx_jax.backends.hopper.backward_memory import Kernel
+from rlx_jax.backends.hopper.chains import Chain
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.scores import scale_of
@@ -22,8 +22,8 @@ from rlx_jax.core.integers import Integer
 
 def of(kernel: Kernel, tile: Tile, share: Integer, warpgroup: Integer) -> Unordered:
     """For one warpgroup during one tile. `share` says which features of dQ it computes."""
-    in_float32 = InOrder if kernel.order.chained else Unordered
-    kind = {Sums.ON_CHIP: OnChip, Sums.IN_PLACE: InPlace}.get(kernel.tiles.sums, in_float32)
+    in_float32 = Unordered if kernel.passed.query_progress is None else InOrder
+    kind = {Sums.ON_CHIP: OnChip, Sums.NONE: Whole}.get(kernel.tiles.sums, in_float32)
     return kind(kernel, tile, share, warpgroup)
 
 
@@ -66,35 +66,31 @@ class Unordered:
         kernel.store(d_query * scale, self.warpgroup, rows, block, self.share * d_query.shape[1])
 
 
-class InPlace(Unordered):
-    """Stores to the zeroed gradient itself, where all keys lie in one tile."""
+class Whole(Unordered):
+    """Stores to the gradient itself, where all keys lie in one tile."""
 
     def add(self, step: Array, d_query: Array) -> None:
-        self._store(self.kernel.passed.query_sums, self.kernel.number(self.tile, step), d_query)
+        zeroed, number = self.kernel.passed.query_sums, self.kernel.number(self.tile, step)
+        self._store(self.kernel.outputs.qkv[0] if zeroed is None else zeroed, number, d_query)
 
 
 class InOrder(Unordered):
-    """Additions in the order of the key blocks, so that the sum is repeatable.
-
-    A tile publishes how many of the head's blocks, from the last down, it and all tiles before it
-    have finished or will skip.
-    """
+    """Additions in the order of the key blocks, so that the sum is repeatable."""
 
     def add(self, step: Array, d_query: Array) -> None:
-        finished = self.kernel.head_blocks - 1 - self.kernel.number(self.tile, step)
-        self._advance(finished + 1, finished)
+        finished = self.kernel.finished(self.tile, step)
+        self._chain.advance(finished + 1, finished)
         super().add(step, d_query)
 
     def close(self) -> None:
-        self._advance(*[jnp.int32(self.kernel.head_blocks)] * 2)
+        self._chain.advance(self.kernel.head_blocks, self.kernel.head_blocks)
 
-    def _advance(self, awaited: Array, finished: Array) -> None:
-        assert self.kernel.passed.progress is not None
-        tile = self.tile
-        progress = self.kernel.passed.progress.at[tile.batch, tile.head, self.share]
-        previous = progress.at[tile.row_block - 1]
-        pl.when(tile.row_block > 0)(lambda: intrinsics.await_count(previous, awaited))
-        intrinsics.publish_count(progress.at[tile.row_block], finished)
+    @property
+    def _chain(self) -> Chain:
+        tile, progress = self.tile, self.kernel.passed.query_progress
+        assert progress is not None
+        progress = progress.at[tile.batch, tile.head, tile.split, self.share]
+        return Chain(progress, tile.row_block, tile.row_block - 1)
 
 
 class OnChip(Unordered):
@@ -117,7 +113,7 @@ class OnChip(Unordered):
 
     def close(self) -> None:
         def store(number: Array) -> None:
-            self._store(self.kernel.outputs[0], number, sums.load(self._sums(number)))
+            self._store(self.kernel.outputs.qkv[0], number, sums.load(self._sums(number)))
 
         last = self.tile.row_block == self.kernel.order.row_blocks - 1
         pl.when(last)(lambda: pl.loop(0, self.kernel.head_blocks)(store))

@@ -5,15 +5,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled
+from rlx_jax.backends.hopper import intrinsics, row_terms
 from rlx_jax.backends.hopper.backward_memory import Kernel
-from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, Ref
+from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
-from rlx_jax.backends.hopper.row_terms import PART_ROWS, RowTerms
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
 from rlx_jax.core.integers import Integer, divide_up, select
 from rlx_jax.core.mask import visible_band
-from rlx_jax.core.softmax import spread
 
 
 def opening_loads(kernel: Kernel, tile: Tile) -> Integer:
@@ -55,31 +53,13 @@ def write_row_terms(kernel: Kernel, tile: Tile, consumer: Array, loads_before: A
 
 
 def _write_block(kernel: Kernel, tile: Tile, number: Array, count: Array) -> None:
-    problem, passed, shared = kernel.problem, kernel.passed, kernel.shared
-    assert passed.result is not None and passed.result.statistics is not None
-    head, block = kernel.place(tile, number)
+    shared, saved, place = kernel.shared, kernel.passed.saved, kernel.place(tile, number)
+    assert saved is not None
 
-    def per_row(ref: Ref) -> Array:
-        return guarded.load(ref, [block * QUERIES], (QUERIES,), ROWS)
+    def blocks() -> list[Ref]:
+        return [matrix.ref for matrix in kernel.streamed(shared.query_ring.wait(count))]
 
-    maximum, log2_total = (
-        per_row(passed.result.statistics.at[tile.batch, head, i]) for i in (0, 1)
-    )
-    blocks = kernel.streamed(shared.query_ring.wait(count))
-    output, d_output = (buffers.from_planes(buffers.read(block.ref)) for block in blocks)
-    delta = intrinsics.fold(jnp.add, output * d_output).sum(1)
-    if passed.d_residual is not None:
-        delta -= per_row(passed.d_residual.at[tile.batch, :, head])
-    rows = block * QUERIES + plgpu.broadcasted_iota(jnp.int32, delta.shape, 0, layout=ROWS)
-    valid = rows < visible_band(problem, kernel.operands, tile.batch).rows
-    terms = RowTerms.of(problem, kernel.operands, kernel.tiles, (maximum, log2_total), delta, valid)
-    for which, term in enumerate(terms.loaded):
-        shared.row_terms[number, which] = term
-    column = plgpu.broadcasted_iota(jnp.int32, (QUERIES, PART_ROWS), 1, layout=TILE)
-    parts = matmul.zeros(PART_ROWS)
-    for which, part in enumerate(terms.parts):
-        parts = jnp.where(
-            column == which, spread(plgpu.layout_cast(part, ROWS), parts.shape), parts
-        )
-    swizzled.write_transposed(shared.row_parts.at[number, 0], parts.astype(jnp.bfloat16))
+    targets = shared.row_terms.at[number], shared.row_parts.at[number]
+    call = (kernel.problem, kernel.operands, kernel.tiles, saved)
+    row_terms.write(*call, (tile.batch, *place), blocks, targets)
     intrinsics.fence_writes()

@@ -7,27 +7,37 @@ that add up to it, which one more step of the matmul multiplies by -1.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import matmul
-from rlx_jax.backends.hopper.buffers import Planes, high_part
-from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS
+from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled
+from rlx_jax.backends.hopper.buffers import Planes
+from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.online import is_large
 from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles
 from rlx_jax.core import dropout
+from rlx_jax.core.integers import Integer
+from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import pending_unit
-from rlx_jax.core.softmax import LOG2_E
-from rlx_jax.problem import Operands, Problem, Result
+from rlx_jax.core.softmax import LOG2_E, spread
+from rlx_jax.problem import Operands, Problem
 
 SHIFT, DELTA, OFFSET = range(3)
 PART_ROWS = 8  # Three parts of the shift, three of delta, and zeros.
 _PARTS = 3
-_SHORTER_THAN_A_LAUNCH = 2**17  # Elements of the output.
+
+
+class Saved(NamedTuple):
+    """What the terms come from, beside the output's gradient."""
+
+    output: Ref
+    statistics: Ref
+    d_residual: Ref | None
 
 
 class RowTerms(NamedTuple):
@@ -60,8 +70,7 @@ class RowTerms(NamedTuple):
             folded = jnp.where(offset == 0, shift, zeros)
             shift, folded = shift - folded, folded / (problem.scale * LOG2_E)
         delta /= dropout.gain(problem.dropout_rate)  # The kernel leaves the gain until the end.
-        parts = [*_parts(folded), *_parts(delta)]
-        return cls((shift, delta, offset), parts + [zeros] * (PART_ROWS - len(parts)))
+        return cls((shift, delta, offset), [*_parts(folded), *_parts(delta)])
 
 
 def subtracting(term: int) -> Planes:
@@ -74,35 +83,56 @@ def subtracting(term: int) -> Planes:
     return (jnp.concatenate([ones, zeros], axis=1).astype(jnp.bfloat16),)
 
 
-def prepare(
-    problem: Problem, operands: Operands, tiles: BackwardTiles, result: Result, cotangent: Result
-) -> tuple[Array, Array]:
-    """The loaded terms `[B,H,blocks*3,64]` and the parts `[B,H,blocks*8,64]` of every query."""
-    geometry = problem.geometry
-    assert result.statistics is not None
-    output, d_output = (geometry.output.read([x.output]) for x in (result, cotangent))
-    delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1)
-    # Fused with what follows, this reduction saves a launch but runs at a sixth of the speed.
-    delta = delta if output.size < _SHORTER_THAN_A_LAUNCH else lax.optimization_barrier(delta)
-    if cotangent.residual is not None:
-        delta -= cotangent.residual
-    lengths = operands.query_lengths
-    rows = lax.broadcasted_iota(jnp.int32, (1, 1, geometry.query_length), 2)
-    valid = rows < (geometry.query_length if lengths is None else lengths[:, None, None])
-    statistics = (result.statistics[:, :, 0], result.statistics[:, :, 1])
-    terms = RowTerms.of(problem, operands, tiles, statistics, delta.swapaxes(1, 2), valid)
+def write(
+    problem: Problem,
+    refs: Operands,
+    tiles: BackwardTiles,
+    saved: Saved,
+    place: tuple[Array, Integer, Integer],
+    blocks: Callable[[], Sequence[Ref]],
+    targets: tuple[Ref, Ref],
+) -> None:
+    """Works out the terms of one block of queries, into shared memory.
 
-    def in_blocks(vectors: Sequence[Array]) -> Array:
-        padding = ((0, 0), (0, 0), (0, -geometry.query_length % QUERIES))
-        leading = (geometry.batch, geometry.num_heads, -1, QUERIES)
-        return jnp.stack([jnp.pad(x, padding).reshape(leading) for x in vectors], 3).reshape(
-            leading
+    `place` is its batch row, head and block. `blocks()` waits for its output and that's gradient.
+    """
+    (batch, head, block), (loaded, row_parts) = place, targets
+
+    def per_row(ref: Ref) -> Array:
+        return guarded.load(ref, [block * QUERIES], (QUERIES,), ROWS)
+
+    maximum, log2_total = (per_row(saved.statistics.at[batch, head, i]) for i in (0, 1))
+    output, d_output = ([*map(intrinsics.widen, buffers.read(ref))] for ref in blocks())
+    # The planes pair as in the matmul, so that delta cancels where one key has all the weight.
+    products = (output[i] * d_output[j] for i, j in matmul.PLANE_PAIRS[len(output)])
+    delta = intrinsics.fold(jnp.add, reduce(jnp.add, products)).sum(1)
+    if saved.d_residual is not None:
+        delta -= per_row(saved.d_residual.at[batch, :, head])
+    rows = block * QUERIES + plgpu.broadcasted_iota(jnp.int32, delta.shape, 0, layout=ROWS)
+    valid = rows < visible_band(problem, refs, batch).rows
+    terms = RowTerms.of(problem, refs, tiles, (maximum, log2_total), delta, valid)
+    for which, term in enumerate(terms.loaded):
+        loaded[which] = term
+    column = plgpu.broadcasted_iota(jnp.int32, (QUERIES, PART_ROWS), 1, layout=TILE)
+    parts = matmul.zeros(PART_ROWS)
+    for which, part in enumerate(terms.parts):
+        parts = jnp.where(
+            column == which, spread(plgpu.layout_cast(part, ROWS), parts.shape), parts
         )
+    swizzled.write_transposed(row_parts.at[0], parts.astype(jnp.bfloat16))
 
-    return in_blocks(terms.loaded), in_blocks([part.astype(jnp.bfloat16) for part in terms.parts])
+
+def scratch(slots: int, tiles: BackwardTiles) -> tuple[Any, Any]:
+    """The loaded terms and the parts of so many blocks of queries."""
+    parts = buffers.block_type((slots,), PART_ROWS, QUERIES, jnp.bfloat16, halved=tiles.shares_keys)
+    return plgpu.SMEM((slots, 3, QUERIES), jnp.float32), parts
 
 
 def _parts(values: Array) -> list[Array]:
-    high = high_part(values)
-    middle = high_part(values - high)
+    def leading(values: Array) -> Array:
+        bits = lax.bitcast_convert_type(values, jnp.uint32)
+        return lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
+
+    high = leading(values)
+    middle = leading(values - high)
     return [high, middle, values - high - middle]

@@ -37,17 +37,28 @@ class Axis(NamedTuple):
     first: Array
     axis: int
     shape: tuple[int, int]
+    members: int = 1  # So many rows in a row are one query, in neighbouring heads.
 
     @property
     def indices(self) -> Array:
-        return self.first + plgpu.broadcasted_iota(jnp.int32, self._size, 0, layout=self._layout)
+        return self.first + (self._places if self.members == 1 else self._places // self.members)
+
+    @property
+    def member(self) -> Array:
+        return self._places - self._places // self.members * self.members
 
     def read(self, ref: Ref) -> Array:
         """A whole block, from an array with one value for each index."""
+        if self.members > 1:
+            return self.spread(guarded.gather(ref, [self.indices]))
         return self.spread(guarded.load(ref, [self.first], self._size, self._layout))
 
     def spread(self, vector: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [self.axis]), TILE)
+
+    @property
+    def _places(self) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, self._size, 0, layout=self._layout)
 
     @property
     def _size(self) -> tuple[int]:
@@ -70,10 +81,16 @@ class Scores:
     width: int
     band: Band
     transposed: bool = False
+    members: int = 1  # The heads, from `head` on, that are folded into the rows.
 
     @property
     def rows(self) -> Axis:
-        return Axis(self.first_row, 0, (WARPGROUP_ROWS, self.width))
+        return Axis(self.first_row, 0, (WARPGROUP_ROWS, self.width), self.members)
+
+    @property
+    def heads(self) -> Array:
+        """Of each row."""
+        return self.head + self.rows.member
 
     def columns(self, block: Integer) -> Axis:
         return Axis(block * self.width, 1, (WARPGROUP_ROWS, self.width))
@@ -84,15 +101,20 @@ class Scores:
 
     def biased(self, logits: score.Logits, block: Array, bias: Array | None) -> score.Logits:
         """`bias` is this block of a streamed bias."""
-        alibi = None
-        if self.refs.alibi_slopes is not None:
-            queries, keys = self._queries_and_keys(block)
-            positions = self._positions(queries) + query_offset(self.problem, self.refs, self.batch)
-            slope = self.refs.alibi_slopes[self.batch, self.head]
-            alibi = score.alibi(slope, positions, keys.spread(keys.indices))
+        alibi, slopes = None, self.refs.alibi_slopes
+        if slopes is not None and self.members > 1:
+            slope = self.rows.spread(guarded.gather(slopes.at[self.batch], [self.heads]))
+            alibi = self.alibi(slope, block)
+        elif slopes is not None:
+            alibi = self.alibi(slopes[self.batch, self.head], block)
         if self.refs.bias is not None and bias is None:
             bias = self._read(self.refs.bias, self.problem.bias_rows, block)
         return score.biased(logits, bias, alibi)
+
+    def alibi(self, slope: Array, block: Array) -> Array:
+        queries, keys = self._queries_and_keys(block)
+        positions = self._positions(queries) + query_offset(self.problem, self.refs, self.batch)
+        return score.alibi(slope, positions, keys.spread(keys.indices))
 
     def masked(
         self,
@@ -162,8 +184,13 @@ class Scores:
     def _read(self, ref: Ref, rows: Layout | None, block: Array) -> Array:
         """A block of a mask or bias, read in place whichever of its axes broadcast."""
         assert rows is not None
-        plane = ref.at[rows(self.batch), self.head if ref.shape[1] > 1 else 0]
         queries, keys = self._queries_and_keys(block)
+        if self.members > 1 and ref.shape[1:3] != (1, 1):
+            planes, each_row = ref.at[rows(self.batch)], [self.heads, queries.indices]
+            if ref.shape[3] == 1:
+                return queries.spread(guarded.gather(planes.at[:, :, 0], each_row))
+            return guarded.gather(planes, each_row, keys.first, self.width)
+        plane = ref.at[rows(self.batch), self.head if ref.shape[1] > 1 else 0]
         if plane.shape == (1, 1):
             return plgpu.layout_cast(jnp.full(queries.shape, plane[0, 0]), TILE)
         if plane.shape[0] == 1:

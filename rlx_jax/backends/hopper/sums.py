@@ -22,10 +22,10 @@ def block_type(leading: tuple[int, ...], columns: int) -> Any:
     return plgpu.SMEM((*leading, columns // STRIP, WARPGROUP_ROWS, STRIP), jnp.float32)
 
 
-def zeros(leading: tuple[int, ...], columns: int) -> Ref:
-    """Blocks in global memory, for `add`."""
+def stored_type(leading: tuple[int, ...], columns: int) -> jax.ShapeDtypeStruct:
+    """Blocks in global memory."""
     shape = (*leading, pl.cdiv(columns, STRIP) * _STRIP_ROWS, _TMA_ROW)
-    return jax.new_ref(jnp.zeros(shape, jnp.float32))
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def columns(sums: Ref) -> int:

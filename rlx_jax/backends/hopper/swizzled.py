@@ -4,15 +4,17 @@ A swizzle moves 16-byte chunks within a row: with rows of 128 bytes, chunk `c` o
 `c ^ (r % 8)`.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, scf, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, scf, vector
 
 from rlx_jax.backends.hopper.intrinsics import (
     SCALAR,
@@ -42,7 +44,10 @@ def read_transposed(block: Ref) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(ref_type(block),), return_type=result)
     def load_transposed(_: Any, memory: Any) -> Any:
-        loaded = [memref.load(memory, place) for place in _transposed_places(memory)]
+        if block.dtype.itemsize == 2:
+            loaded = _transposed_by_hardware(memory)
+        else:
+            loaded = [memref.load(memory, place) for place in _transposed_places(memory)]
         return fragment(loaded, shape, mgpu.WGMMA_LAYOUT)
 
     return load_transposed(block)
@@ -57,6 +62,36 @@ def write_transposed(block: Ref, values: Array) -> None:
             memref.store(value, memory, place)
 
     store_transposed(block, values)
+
+
+def write_planes(block: Ref, planes: Sequence[Array], layout: Any) -> None:
+    """Fills `[planes, rows, width]`. Pallas's own store is several times as slow to lower."""
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(block), [layout] * len(planes)))
+    def store_planes(_: Any, memory: Any, planes: list[Any]) -> None:
+        tiled, shape = planes[0].layout, planes[0].shape
+        own_row, own_column = (
+            mgpu.FragmentedArray.splat(arith.index_castui(_i32(), index), (), is_signed=False)
+            for index in next(iter(tiled.thread_idxs(shape)))
+        )
+        planes_apart, rows_apart, _ = memory.type.get_strides_and_offset()[0]
+        element, first = memory.type.element_type, mgpu.utils.memref_ptr(memory)
+
+        @functools.cache
+        def address(down: int, right: int) -> Any:
+            row = own_row + down
+            offset = row * rows_apart + _swizzled(memory, row, own_column + right)
+            return mgpu.utils.getelementptr(first, [offset.registers.item()], element)
+
+        mgpu.utils.warp_barrier()  # Or the assembler spreads the loads before this among the stores.
+        for index, plane in enumerate(planes):
+            for register in np.ndindex(plane.registers.shape):
+                down, right = tiled.tiling.untile_indices(register)
+                atoms = index * planes_apart + down // 8 * 8 * rows_apart  # The swizzle repeats.
+                place = mgpu.utils.getelementptr(address(down % 8, right), [atoms], element)
+                llvm.store(plane.registers[register], place, alignment=4)
+
+    store_planes(block, list(planes))
 
 
 def clear_rows(block: Ref, first_row: Array) -> None:
@@ -81,12 +116,34 @@ def clear_rows(block: Ref, first_row: Array) -> None:
     clear(block, first_row)
 
 
+def _transposed_by_hardware(memory: Any) -> list[Any]:
+    """`ldmatrix` reads two strips at a time, each lane naming one row of an 8 by 8 matrix."""
+    i32, loaded = _i32(), []
+    pair_type = ir.VectorType.get((2,), memory.type.element_type)
+    thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False)
+    row, chunk = thread % 8 + thread // 16 % 2 * 8, thread // 32 % 4 * 2 + thread // 8 % 2
+    offset = (row * 128 + (chunk ^ (thread % 8)) * 16).registers.item()
+    address = arith.addi(llvm.ptrtoint(i32, mgpu.utils.memref_ptr(memory)), offset)
+    for first in range(0, memory.type.shape[1], 2 * STRIP):
+        pairs = mgpu.utils.inline_ptx(
+            "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 "
+            f"{{$0, $1, $2, $3}}, [$4+{first * 128}];",
+            address,
+            result_types=[i32] * 4,
+            has_side_effects=True,
+            convergent=True,
+        )
+        for pair in (mgpu.utils.bitcast(pair, pair_type) for pair in pairs):
+            loaded += [vector.extract(pair, [], [i]) for i in (0, 1)]
+    return loaded
+
+
 def _transposed_places(memory: Any) -> Iterator[list[Any]]:
     """Where a thread's elements lie. Its rows repeat from strip to strip, as does their swizzle."""
     _, rows, width = memory.type.shape
     feature, row = (
         mgpu.FragmentedArray.broadcasted_iota(
-            ir.IntegerType.get_signless(32),
+            _i32(),
             (WARPGROUP_ROWS, STRIP),
             axis,
             mgpu.WGMMA_LAYOUT,
@@ -94,11 +151,22 @@ def _transposed_places(memory: Any) -> Iterator[list[Any]]:
         )
         for axis in (0, 1)
     )
-    parts = (feature // width, row, (feature % width) ^ (row * (width // 8)))
+    parts = (feature // width, row, _swizzled(memory, row, feature % width))
     places = [[*map(_index, place)] for place in zip(*map(scalars, parts), strict=True)]
     for first in range(0, rows, STRIP):
         for piece, row, column in places:
             yield [piece, arith.addi(row, _constant(first)), column]
+
+
+def _swizzled(memory: Any, row: Any, column: Any) -> Any:
+    """Where a column of a row lies. Rows narrower than 128 bytes move together, line by line."""
+    chunk = 128 // mgpu.bitwidth(memory.type.element_type)
+    rows_in_a_line = 8 * chunk // memory.type.shape[-1]
+    return column ^ (row % 8 // rows_in_a_line * chunk)
+
+
+def _i32() -> Any:
+    return ir.IntegerType.get_signless(32)
 
 
 def _swizzle(shape: tuple[int, ...], dtype: Any) -> tuple[Any]:

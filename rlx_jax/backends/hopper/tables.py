@@ -10,10 +10,9 @@ from jax import Array
 
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.core.integers import Integer, divide_up
-from rlx_jax.core.mask import Band, query_bounds, visible_band
+from rlx_jax.core.mask import query_bounds, visible_band
 from rlx_jax.core.schedule import (
     Blocks,
-    band_blocks,
     bounds_blocks,
     mask_summary,
     segment_blocks,
@@ -39,12 +38,9 @@ class Tables(NamedTuple):
     segments: Ref | None  # `Blocks` on the last axis; also from the queries' own positions.
     mask: MaskTables | None
 
-    def schedule(
-        self, problem: Problem, band: Band, rows: Rows, block_rows: int, block_columns: int
-    ) -> Blocks:
-        """Inside a kernel: the visits that the band, the segments and the mask all allow."""
+    def schedule(self, problem: Problem, blocks: Blocks, rows: Rows) -> Blocks:
+        """Inside a kernel: what segments and the mask leave of the band's `blocks`, as visits."""
         batch, _, row_block = rows
-        blocks = band_blocks(band, row_block, block_rows, block_columns)
         if self.segments is not None:
             blocks = blocks.intersect(_read_blocks(self.segments.at[batch, row_block]))
         if self.mask is None:
@@ -77,8 +73,9 @@ def build(
     block_rows: int,
     block_columns: int,
     transposed: bool = False,
+    heads: int = 1,
 ) -> Tables:
-    """Rows are queries, or keys if `transposed`."""
+    """Rows are queries, or keys if `transposed`. So many `heads` share a schedule."""
     geometry, order = problem.geometry, -1 if transposed else 1
     by_row, mask = [], None
     if operands.query_segments is not None and operands.key_segments is not None:
@@ -90,20 +87,18 @@ def build(
     segments = jnp.stack(reduce(Blocks.intersect, by_row), -1) if by_row else None
     if operands.mask is not None:
         some, every = mask_summary(operands.mask, *(block_rows, block_columns)[::order])
+        some, every = _grouped(some, heads).any(2), _grouped(every, heads).all(2)
         if transposed:
-            some, every = (
-                _by_keys(some, geometry.group).any(2),
-                _by_keys(every, geometry.group).all(2),
-            )
+            some, every = some.mT, every.mT
         columns = geometry.query_length if transposed else geometry.key_length
         mask = _mask_tables(some, every, divide_up(columns, block_columns))
     return Tables(segments, mask)
 
 
-def _by_keys(summary: Array, group: int) -> Array:
-    """`[batch, key heads, group, key blocks, query blocks]`, with size 1 where it broadcasts."""
+def _grouped(summary: Array, size: int) -> Array:
+    """`[batch, groups, heads of a group, ...]`, with size 1 where it broadcasts."""
     batch, heads, *blocks = summary.shape
-    return summary.reshape(batch, -1, min(group, heads), *blocks).swapaxes(3, 4)
+    return summary.reshape(batch, -1, min(size, heads), *blocks)
 
 
 def _mask_tables(some: Array, every: Array, count: Integer) -> MaskTables:

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
+from rlx_jax.core.integers import Integer, divide
 
 # Of every backward tile: the warpgroups that hold dK and dV, and the queries of a step.
 CONSUMERS = 2
 QUERIES = 64
+_REGISTER_FILE = 65536
+_MOST_REGISTERS = 248
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,48 @@ class ForwardTiles:
     staged_features: int  # Of the output, written out at a time.
     take_turns: bool
     across_heads: bool = False  # Consumers take the same queries of neighbouring heads.
+    teams: int = 1  # Of consumers with a producer, each on tiles of its own, in one SM.
 
     @property
     def queries(self) -> int:
         return WARPGROUP_ROWS * (1 if self.across_heads else self.consumers)
 
+    @property
+    def heads(self) -> int:
+        return self.consumers if self.across_heads else 1
+
     def __str__(self) -> str:
         heads = f" of {self.consumers} heads" if self.across_heads else ""
         return (
             f"forward: {self.queries} queries{heads} x {self.keys} keys, "
-            f"{self.consumers} warpgroups, {self.stages} stages"
+            f"{self.teams} x {self.consumers} warpgroups, {self.stages} stages"
+        )
+
+
+@dataclass(frozen=True)
+class DecodeTiles(ForwardTiles):
+    """One warpgroup, whose rows are a few queries of several heads that share their keys."""
+
+    members: int = 1  # Those heads.
+    splits: int = 1  # Tiles that divide the keys of these rows among them.
+    tapered: bool = False  # Later splits are shorter, so that uneven sequences end together.
+
+    def weight(self, last: Integer) -> Integer:
+        """Of so many `last` splits together."""
+        return divide(last * (last + 1), 2) if self.tapered else last
+
+    @property
+    def queries(self) -> int:
+        return WARPGROUP_ROWS // self.members
+
+    @property
+    def heads(self) -> int:
+        return self.members
+
+    def __str__(self) -> str:
+        return (
+            f"decode: {self.queries} queries of {self.members} heads x {self.keys} keys, "
+            f"{self.splits} splits, {self.teams} warpgroups, {self.stages} stages"
         )
 
 
@@ -46,7 +82,7 @@ class Sums(Enum):
     """Where dQ adds up over the tiles of a head; see `query_sums`."""
 
     ON_CHIP = "on chip"
-    IN_PLACE = "in place"
+    NONE = "in one tile"
     IN_FLOAT32 = "in a float32 buffer"
 
 
@@ -56,6 +92,7 @@ class BackwardTiles:
     registers: Registers
     query_apart: bool = False  # A third warpgroup computes dQ; otherwise each consumer, half.
     sums: Sums = Sums.IN_FLOAT32
+    splits: int = 1  # Tiles that divide the queries of these keys, and leave dK and dV in parts.
     stages: int = 2  # Blocks of queries in flight.
     key_slots: int = 1  # Tiles of keys and values in flight.
     score_slots: int = 2  # Blocks of score gradients waiting for dQ.
@@ -99,4 +136,29 @@ class BackwardTiles:
 
     def __str__(self) -> str:
         shape = f"{self.keys} keys x {QUERIES} queries"
+        shape += f", {self.splits} splits" * (self.splits > 1)
         return f"backward: {shape}, {self.stages} stages, dQ {self.sums.value}"
+
+
+class Allotment(NamedTuple):
+    """The registers of a thread in each role, out of those that a block is launched with."""
+
+    consumer: int
+    producer: int
+    query: int = 0
+
+
+def registers_at_launch(warpgroups: int) -> int:
+    return min(_REGISTER_FILE // (128 * warpgroups) // 8 * 8, _MOST_REGISTERS)
+
+
+def allotment(tiles: ForwardTiles | BackwardTiles, loads_by_threads: bool) -> Allotment:
+    if isinstance(tiles, BackwardTiles) and tiles.query_apart:
+        return Allotment(184, 80, 64) if loads_by_threads else Allotment(192, 32, 96)
+    consumers, teams = (
+        (tiles.consumers, tiles.teams) if isinstance(tiles, ForwardTiles) else (CONSUMERS, 1)
+    )
+    total = registers_at_launch(teams * (consumers + 1)) * (consumers + 1)
+    least_for_producer = 80 if loads_by_threads else 24
+    consumer = min((total - least_for_producer) // consumers // 8 * 8, _MOST_REGISTERS)
+    return Allotment(consumer, total - consumers * consumer)

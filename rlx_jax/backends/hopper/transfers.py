@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,17 +13,26 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, swizzled
 from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
-from rlx_jax.core.integers import Integer, divide, maximum
+from rlx_jax.core.integers import Integer, clamp, divide, maximum, minimum, split
 from rlx_jax.layout import Geometry, Placement, block_slices, block_spec
 
 
+class Runs(NamedTuple):
+    """A sequence that is read a few rows at a time, so that it may be paged and can end early."""
+
+    rows: int
+    length: Integer
+    page_table: Ref | None  # The sequence's own row.
+
+
 class Head(NamedTuple):
-    """One head of an array in global memory."""
+    """One head of an array in global memory, or with a page table, in a pool."""
 
     ref: Ref
     placement: Placement
     batch: Integer
     head: Integer
+    runs: Runs | None = None
 
     @classmethod
     def of_matrices(cls, ref: Ref, batch: Integer, head: Integer) -> Head:
@@ -39,6 +49,20 @@ class Head(NamedTuple):
     def whole(self) -> Ref:
         return self.window((self.placement.length, self.placement.dim), 0, 0)
 
+    def run_length(self, rows: int) -> int:
+        return rows if self.runs is None else self.runs.rows
+
+    def locate(self, row: Integer) -> tuple[Head, Integer]:
+        """Where a row is stored. Past the length that is outside the array, so nothing is read."""
+        if self.runs is None:
+            return self, row
+        (run, length, table), batch, stored = self.runs, self.batch, row
+        if table is not None:
+            entry, stored = split(row, self.placement.length)
+            batch = clamp(table[minimum(entry, table.shape[0] - 1)], 0, self.placement.batch - 1)
+        stored += jnp.int32(row >= length) * (pl.cdiv(self.placement.length, run) * run)
+        return self._replace(batch=batch, runs=None), stored
+
 
 class Load(NamedTuple):
     block: Ref
@@ -53,6 +77,10 @@ type Mover = ByCopyEngine | ByThreads
 def for_geometry(geometry: Geometry) -> Mover:
     aligned = geometry.head_dim % 8 == geometry.value_dim % 8 == 0
     return ByCopyEngine() if aligned and geometry.dtype != jnp.float32 else ByThreads()
+
+
+def planes(geometry: Geometry) -> int:
+    return 2 if geometry.dtype == jnp.float32 else 1
 
 
 def landing(lengths: Array | None, copies: int) -> Any:
@@ -87,16 +115,31 @@ class ByCopyEngine:
             for load in loads:
                 swizzled.clear_rows(load.block.at[0], valid_rows)
             intrinsics.fence_writes()
-            for _ in range(self.arrivals(*(load.block for load in loads))):
+            runs = rows // loads[0].source.run_length(rows)
+            for _ in range(runs * self.arrivals(*(load.block for load in loads))):
                 plgpu.barrier_arrive(produced)
 
         return lax.cond(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
 
     def start(self, loads: Sequence[Load], barrier: Ref) -> None:
-        for block, source, row_block, first_piece in loads:
+        for load in loads:
+            if load.source.runs is not None:
+                self._start_runs(load, barrier)
+                continue
+            block, source, row_block, first_piece = load
             for piece in range(block.shape[1]):
                 window = source.window(block.shape, row_block, first_piece + piece)
                 plgpu.copy_gmem_to_smem(window, block.at[0, piece], barrier)
+
+    def _start_runs(self, load: Load, barrier: Ref) -> None:
+        rows = load.block.shape[2]
+        run = load.source.run_length(rows)
+
+        @pl.loop(0, rows // run)
+        def _(index: Array) -> None:
+            source, row = load.source.locate(load.row_block * rows + index * run)
+            block = load.block.at[:, :, pl.ds(index * run, run)]
+            self.start([Load(block, source, divide(row, run))], barrier)
 
     def store(
         self,
@@ -135,31 +178,61 @@ class ByThreads:
 
         def land() -> None:
             for target, values in in_flight:
-                for plane, part in enumerate(buffers.to_planes(values, values.dtype)):
-                    target[plane] = part
+                layout = _along_rows(values.shape[1])
+                swizzled.write_planes(
+                    target, buffers.to_planes(values, values.dtype, layout), layout
+                )
             in_flight.clear()
 
         for block, source, row_block, _ in loads:
             _, pieces, rows, width = block.shape
-            for piece in range(pieces):
-                for first in range(0, rows, WARPGROUP_ROWS // 2):
-                    shape = (min(WARPGROUP_ROWS // 2, rows - first), width)
-                    if (
-                        sum(values.size for _, values in in_flight)
-                        >= 128 * self.REGISTERS_IN_FLIGHT
-                    ):
-                        land()
-                    corner = (row_block * rows + first, piece * width)
-                    values = guarded.load(source.whole, corner, shape, _along_rows(width), length)
-                    in_flight.append((block.at[:, piece, first : first + shape[0]], values))
+            run = min(WARPGROUP_ROWS // 2, source.run_length(rows))
+            for piece, first in itertools.product(range(pieces), range(0, rows, run)):
+                if sum(values.size for _, values in in_flight) >= 128 * self.REGISTERS_IN_FLIGHT:
+                    land()
+                row = row_block * rows + first
+                matrix, stored = source.locate(row)
+                end = (
+                    length
+                    if source.runs is None
+                    else minimum(length + (stored - row), matrix.placement.length)
+                )
+                corner, layout = (stored, piece * width), _along_rows(width)
+                values = guarded.load(matrix.whole, corner, (run, width), layout, end)
+                in_flight.append((block.at[:, piece, first : first + run], values))
         land()
         intrinsics.fence_writes()
         plgpu.barrier_arrive(produced)
 
     def store(
-        self, values: Array, _: Ref | None, target: Head, row_block: Integer, feature: Integer = 0
+        self,
+        values: Array,
+        staging: Ref | None,
+        target: Head,
+        row_block: Integer,
+        feature: Integer = 0,
     ) -> None:
-        guarded.store(target.whole, (row_block * WARPGROUP_ROWS, feature), values, TILE)
+        """Through `staging`, a warp writes one row at a time in place of parts of eight."""
+        first_row = row_block * WARPGROUP_ROWS
+        if staging is None:
+            return guarded.store(target.whole, (first_row, feature), values, TILE)
+        width = staging.shape[-1]
+        for first in range(0, values.shape[1], width):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            buffers.write(staging, (values[:, first : first + width],))
+            plgpu.commit_smem()
+            rows = plgpu.load(staging.at[0, 0], layout=_ROW_BY_ROW, optimized=False)
+            guarded.store(target.whole, (first_row, feature + first), rows, _ROW_BY_ROW)
+        return None
+
+    @staticmethod
+    def staging_type(warpgroups: int) -> Any:
+        return swizzled.scratch((warpgroups, 1, 1, WARPGROUP_ROWS, 32), jnp.float32)
+
+
+_ROW_BY_ROW = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 32), (16, 32), (1,))), warp_dims=(-5,), lane_dims=(-2,), vector_dim=-1
+)
 
 
 def _along_rows(width: int) -> Any:

@@ -1,0 +1,107 @@
+"""What a tile needs of an SM: registers, from the fragments, and shared memory, from layouts."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from rlx_jax.backends.hopper import backward_memory, bias, forward_memory, transfers
+from rlx_jax.backends.hopper.intrinsics import STRIP
+from rlx_jax.backends.hopper.matmul import DEPTH
+from rlx_jax.backends.hopper.tiles import (
+    CONSUMERS,
+    BackwardTiles,
+    ForwardTiles,
+    Registers,
+    allotment,
+    registers_at_launch,
+)
+from rlx_jax.layout import Layout, fragment
+from rlx_jax.problem import Operands, Problem
+
+SHARED_BYTES = 227 * 1024
+_BOOKKEEPING_REGISTERS = 28  # Addresses, counters and the statistics of rows.
+
+
+class Budget(NamedTuple):
+    registers: int  # Of a consumer's thread.
+    allotted: int
+    shared_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.registers <= self.allotted and self.shared_bytes <= SHARED_BYTES
+
+    def __str__(self) -> str:
+        return (
+            f"{self.registers} of {self.allotted} registers, "
+            f"{pl.cdiv(self.shared_bytes, 1024)} of {SHARED_BYTES // 1024} KB"
+        )
+
+
+def of(problem: Problem, operands: Operands, tiles: ForwardTiles | BackwardTiles) -> Budget:
+    allotted = allotment(tiles, transfers.for_geometry(problem.geometry).by_threads).consumer
+    if isinstance(tiles, ForwardTiles):
+        scratch: Any = forward_memory.Shared.types(problem, operands, tiles)
+        registers = _forward_registers(problem, operands, tiles.keys)
+        return Budget(registers, allotted, tiles.teams * _bytes(scratch))
+    scratch = backward_memory.Shared.types(problem, operands, tiles)
+    return Budget(_backward_registers(problem, tiles), allotted, _bytes(scratch))
+
+
+def launches(problem: Problem, tiles: ForwardTiles) -> bool:
+    """The assembler holds each single matmul to the registers that a block starts with."""
+    widest = accumulator(max(problem.geometry.value_dim, tiles.keys)) + _operand(DEPTH)
+    return widest + _BOOKKEEPING_REGISTERS <= registers_at_launch(
+        tiles.teams * (tiles.consumers + 1)
+    )
+
+
+def _forward_registers(problem: Problem, operands: Operands, keys: int) -> int:
+    """The output, a block of scores, and the weights of the block before."""
+    weights = transfers.planes(problem.geometry) + has_extras(operands)
+    held = accumulator(problem.geometry.value_dim) + accumulator(keys) + weights * _operand(keys)
+    return held + _BOOKKEEPING_REGISTERS
+
+
+def _backward_registers(problem: Problem, tiles: BackwardTiles) -> int:
+    """dK and dV, the scores and their gradient, and the weights."""
+    geometry, columns = problem.geometry, tiles.score_columns
+    gradients = accumulator(geometry.head_dim) + accumulator(geometry.value_dim)
+    gradients //= CONSUMERS if tiles.shares_keys else 1
+    scores = accumulator(columns) * (1 if tiles.registers == Registers.LEAN else 2)
+    return gradients + scores + _operand(columns) + _BOOKKEEPING_REGISTERS
+
+
+def has_extras(operands: Operands) -> bool:
+    """Whether an option needs registers for each score."""
+    gathers_bias = operands.bias is not None and not bias.is_streamed(operands)
+    return gathers_bias or operands.alibi_slopes is not None or operands.dropout_seeds is not None
+
+
+@functools.cache
+def accumulator(columns: int) -> int:
+    return fragment("wgmma", "acc", n=pl.cdiv(columns, STRIP) * STRIP).registers
+
+
+@functools.cache
+def _operand(columns: int) -> int:
+    left = fragment("wgmma", "a")
+    return left.registers * columns // left.shape[1]
+
+
+def _bytes(scratch: Any) -> int:
+    """Mosaic GPU aligns each buffer to 1 KB. A barrier takes 8 bytes."""
+
+    def size(leaf: Any) -> int:
+        if hasattr(leaf, "num_barriers"):
+            return 8 * math.prod(leaf.num_barriers)
+        if hasattr(leaf, "refs"):
+            return max(map(_bytes, leaf.refs))
+        span = Layout.row_major(leaf.shape).span * jnp.dtype(leaf.dtype).itemsize
+        return pl.cdiv(span, 1024) * 1024
+
+    return sum(map(size, jax.tree.leaves(scratch)))

@@ -1,0 +1,131 @@
+"""Chooses the forward tile: of those within the budget, the fastest by an estimate."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jax.experimental import pallas as pl
+
+from rlx_jax.backends.hopper import bias, budget, transfers
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
+from rlx_jax.backends.hopper.tiles import DecodeTiles, ForwardTiles
+from rlx_jax.devices import Device
+from rlx_jax.problem import Operands, Problem
+
+_FEW_QUERIES = 256
+_MOST_SPLITS = 32
+_EVENED_KEYS = 2048
+_WARPGROUPS = (
+    (1, 4),
+    (1, 3),
+    (1, 2),
+    (1, 1),
+    (2, 1),
+    (3, 1),
+    (4, 1),
+)  # Teams, and their consumers.
+# With more on its way to one SM, memory serves the decode kernel more slowly.
+_BYTES_IN_FLIGHT = 128 * 1024
+_BYTES_PER_CYCLE = 1700
+_MERGE_CYCLES = 2500
+
+
+def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles:
+    shapes = [*_shapes(problem, operands), *_decode_shapes(problem, operands, device)]
+    shapes = [shape for shape in shapes if budget.launches(problem, shape)]
+    shapes.sort(key=lambda shape: _cycles(problem, operands, shape, device))
+    # The fastest shape that leaves room for two stages, with whatever else then fits.
+    return next(
+        tiles
+        for least_stages in (2, 1)
+        for shape in shapes
+        for tiles in _buffers(problem, shape, least_stages)
+        if budget.of(problem, operands, tiles).fits
+    )
+
+
+def _shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTiles]:
+    geometry, streams_bias = problem.geometry, bias.is_streamed(operands)
+    per_head = any(x is not None and x.shape[1] > 1 for x in (operands.mask, operands.bias))
+    for (teams, consumers), keys in itertools.product(_WARPGROUPS, (128, 96, 64, 32)):
+        if (streams_bias and keys % 64) or (teams > 1 and geometry.query_length > WARPGROUP_ROWS):
+            continue
+        tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, consumers > 2, teams=teams)
+        if consumers > 1 and not (geometry.group % consumers or per_head or streams_bias):
+            yield replace(tiles, across_heads=True)
+        yield tiles
+
+
+def _decode_shapes(problem: Problem, operands: Operands, device: Device) -> Iterator[DecodeTiles]:
+    geometry = problem.geometry
+    if problem.dropout_rate or geometry.query_length > _FEW_QUERIES:
+        return
+    members = pl.cdiv(geometry.group, pl.cdiv(geometry.group, WARPGROUP_ROWS))
+    for teams, keys in itertools.product((1, 2), (128, 64, 32)):
+        tiles = DecodeTiles(1, keys, 2, 1, 0, take_turns=False, teams=teams, members=members)
+        count, blocks = _count(problem, tiles), math.ceil(_steps(problem, operands, tiles))
+        waves = device.cores * teams / count
+        # Sequences may differ in length, which several tiles for each SM even out.
+        uneven = geometry.batch > 1 and operands.key_lengths is not None
+        least = min(math.ceil(4 * waves), blocks * keys // _EVENED_KEYS) if uneven else 1
+        for splits in {max(int(waves * rounds), least, 1) for rounds in (0.25, 0.5, 1, 2, 3)}:
+            splits = min(splits, max(blocks, 1), _MOST_SPLITS)
+            yield replace(tiles, splits=splits, tapered=uneven and splits > 2 * waves)
+
+
+def _buffers(problem: Problem, shape: ForwardTiles, least_stages: int) -> Iterator[ForwardTiles]:
+    """From the most memory to the least."""
+    if isinstance(shape, DecodeTiles):
+        most = max(min(_BYTES_IN_FLIGHT // (shape.teams * shape.keys * _key_bytes(problem)), 4), 2)
+        yield from (replace(shape, stages=stages) for stages in range(most, least_stages - 1, -1))
+        return
+    staged = [shape.staged_features] + [x for x in (128, 64) if x < shape.staged_features]
+    if transfers.for_geometry(problem.geometry).by_threads:
+        staged = [shape.staged_features, 0]
+    for stages, slots, features in itertools.product((4, least_stages), (2, 1), staged):
+        if stages <= 2 or (slots, features) == (2, shape.staged_features):
+            yield replace(shape, stages=stages, query_slots=slots, staged_features=features)
+
+
+def _cycles(problem: Problem, operands: Operands, tiles: ForwardTiles, device: Device) -> float:
+    """An estimate, with constants fitted to an H100 at head sizes from 32 to 256."""
+    geometry = problem.geometry
+    count, steps, merge = _count(problem, tiles), _steps(problem, operands, tiles), 0
+    memory = geometry.batch * geometry.num_kv_heads * steps * tiles.keys * _key_bytes(problem)
+    if isinstance(tiles, DecodeTiles):
+        count, steps = count * tiles.splits, math.ceil(steps / tiles.splits)
+        parts = geometry.batch * geometry.query_length * geometry.num_heads * tiles.splits
+        merge = _MERGE_CYCLES + 8 * parts * geometry.value_dim // _BYTES_PER_CYCLE
+    features = (geometry.head_dim + geometry.value_dim) * (2 * transfers.planes(geometry) - 1)
+    step = (tiles.keys + 40) * (5.4 + tiles.teams * tiles.consumers * (1.4 + features / 58))
+    step *= 1.15 if tiles.teams > 1 else 1  # Teams share no loads.
+    work = pl.cdiv(count, device.cores * tiles.teams) * (steps + 1) * step
+    if geometry.query_length <= WARPGROUP_ROWS:
+        work = 0.8 * max(work, memory / _BYTES_PER_CYCLE) + 0.2 * work
+    return work + merge
+
+
+def _key_bytes(problem: Problem) -> int:
+    geometry = problem.geometry
+    return (geometry.head_dim + geometry.value_dim) * geometry.dtype.itemsize
+
+
+def _count(problem: Problem, tiles: ForwardTiles) -> int:
+    geometry = problem.geometry
+    rows = pl.cdiv(geometry.query_length, tiles.queries)
+    return geometry.batch * geometry.num_kv_heads * pl.cdiv(geometry.group, tiles.heads) * rows
+
+
+def _steps(problem: Problem, operands: Operands, tiles: ForwardTiles) -> float:
+    """Of an average tile. Queries at a traced offset are taken to be the last positions."""
+    geometry, (left, right), offset = problem.geometry, problem.window, problem.query_offset
+    if operands.query_offset is not None or operands.query_positions is not None:
+        offset = geometry.key_length - geometry.query_length
+    steps: float = pl.cdiv(geometry.key_length, tiles.keys)
+    if right is not None:
+        average = max(offset + right, 0) + (geometry.query_length + tiles.queries) / 2
+        steps = min(steps, average / tiles.keys + 0.25 * bool(tiles.queries % tiles.keys))
+    if left is not None and right is not None:
+        steps = min(steps, pl.cdiv(max(left + right, 0) + tiles.queries, tiles.keys))
+    return steps
