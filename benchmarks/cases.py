@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from benchmarks.contenders import OURS, our_implementation, pass_function
+from benchmarks import ours
+from benchmarks.contenders import OURS, pass_function
 from benchmarks.harness import Harness
 from benchmarks.workloads import Pass, Workload
 from rlx_jax import timing
@@ -99,7 +100,7 @@ def _compile(
         compiled = harness.compile(function)
         result.compile_seconds = time.perf_counter() - start
         if case.contender == OURS:
-            result.implementation = our_implementation(workload, harness.input_shapes, **options)
+            result.implementation = ours.implementation(workload, harness.input_shapes, **options)
     except Exception as error:
         return None, _failure(case, error, "refused")
     if memory := compiled.memory_analysis():

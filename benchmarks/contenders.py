@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,11 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-import rlx_jax
+from benchmarks import ours
 from benchmarks.inputs import Indices, Inputs, Operands, unpack
+from benchmarks.ours import common_options
 from benchmarks.workloads import Pass, Workload
+from rlx_jax.backends.tpu.splash_peer import splash_attention
 
 OURS = "rlx_jax"
 
@@ -27,6 +28,9 @@ def pass_function(
     """Returns a fresh function to jit and time. `options` go to rlx_jax's call."""
 
     def run(inputs: Inputs) -> Outputs:
+        if contender == OURS and inputs.cache is not None:
+            return ours.cached(workload, inputs, **options), {}
+
         def attend(operands: Operands) -> jax.Array:
             return CONTENDERS[contender](workload, operands, inputs.indices, **options)
 
@@ -47,55 +51,6 @@ def installed_peers(platform: str) -> list[str]:
     return peers
 
 
-def our_implementation(workload: Workload, inputs: Inputs, **options: Any) -> str:
-    """Names the implementation that rlx_jax chooses. `inputs` may be abstract."""
-    names = []
-
-    def explain(inputs: Inputs) -> None:
-        arguments = {**options, **inputs.operands, **_our_options(workload, inputs.indices)}
-        first = arguments.pop("qkv" if workload.packed else "query")
-        names.append(rlx_jax.explain(first, **arguments).implementation)
-
-    jax.eval_shape(explain, inputs)  # A dense mask is computed from the indices.
-    return names[0]
-
-
-def _ours(workload: Workload, operands: Operands, indices: Indices, **options: Any) -> jax.Array:
-    attention: Callable = (
-        rlx_jax.packed_attention if workload.packed else rlx_jax.dot_product_attention
-    )
-    return attention(**operands, **_our_options(workload, indices), **options)
-
-
-def _our_options(workload: Workload, indices: Indices) -> dict[str, Any]:
-    options = {**_common_options(workload, indices), "softcap": workload.softcap}
-    if workload.documents:
-        options["segment_ids"] = indices.segment_ids
-    if _is_shifted(workload):
-        options.update(is_causal=True, query_offset=indices.query_offset)
-    if workload.dense_mask:
-        keys = jnp.arange(workload.kv_len)[None]
-        mask = (indices.key_start[0, :, None] <= keys) & (keys < indices.key_end[0, :, None])
-        options = {"mask": jax.lax.optimization_barrier(mask), "softcap": workload.softcap}
-    return options | {"reproducible_grad": workload.reproducible}
-
-
-def _common_options(workload: Workload, indices: Indices) -> dict[str, Any]:
-    """The keywords that jax.nn, tokamax and rlx_jax share."""
-    pads_queries = workload.lengths and not workload.decode
-    return {
-        "is_causal": workload.causal and not workload.decode,
-        "local_window_size": (workload.window - 1, 0) if workload.window else None,
-        "query_seq_lengths": indices.query_lengths if pads_queries else None,
-        "key_value_seq_lengths": indices.key_lengths if workload.lengths else None,
-    }
-
-
-def _is_shifted(workload: Workload) -> bool:
-    """Whether the queries' place at the end of the cache changes what they see."""
-    return workload.decode and (workload.q_len > 1 or workload.window is not None)
-
-
 def _refuse(**unsupported: object) -> None:
     if names := [name.replace("_", " ") for name, is_used in unsupported.items() if is_used]:
         raise NotImplementedError(f"does not support {', '.join(names)}")
@@ -103,8 +58,8 @@ def _refuse(**unsupported: object) -> None:
 
 def _xla(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
     _refuse(softcap=workload.softcap, unequal_head_sizes=workload.v_dim != workload.head_dim)
-    options = _common_options(workload, indices)
-    if workload.documents or _is_shifted(workload):
+    options = common_options(workload, indices)
+    if workload.documents or workload.is_shifted:
         index = jnp.arange(workload.kv_len)
         start, end = indices.key_start[:, None, :, None], indices.key_end[:, None, :, None]
         options = {"mask": (start <= index) & (index < end)}
@@ -114,10 +69,10 @@ def _xla(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
 
 
 def _cudnn(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
-    _refuse(softcap=workload.softcap, query_offsets=_is_shifted(workload))
+    _refuse(softcap=workload.softcap, query_offsets=workload.is_shifted)
     if workload.documents or workload.v_dim != workload.head_dim:
         return _cudnn_binding(workload, operands, indices)
-    options = _common_options(workload, indices)
+    options = common_options(workload, indices)
     return jax.nn.dot_product_attention(
         *unpack(operands), operands.get("bias"), implementation="cudnn", **options
     )
@@ -163,7 +118,7 @@ def _tokamax(workload: Workload, operands: Operands, indices: Indices) -> jax.Ar
     _refuse(softcap_before_bias=workload.softcap and workload.bias)
     arguments = unpack(operands)
     options = {"bias": operands.get("bias"), "logits_soft_cap": workload.softcap}
-    if workload.documents or _is_shifted(workload):
+    if workload.documents or workload.is_shifted:
         # Only the operation behind the public call takes a range of keys for each query.
         is_causal = workload.causal and not workload.decode
         key_end = None if is_causal else indices.key_end[:, None]
@@ -171,7 +126,7 @@ def _tokamax(workload: Workload, operands: Operands, indices: Indices) -> jax.Ar
         name = "mosaic_tpu" if jax.default_backend() == "tpu" else "mosaic_gpu"
         return api.IMPLEMENTATIONS[name](*arguments, mask=mask, **options)
     # Query lengths would become a dense mask, and padded queries are not checked.
-    options |= {**_common_options(workload, indices), "query_seq_lengths": None}
+    options |= {**common_options(workload, indices), "query_seq_lengths": None}
     return api.dot_product_attention(*arguments, implementation="mosaic", **options)
 
 
@@ -187,7 +142,7 @@ def _fa3(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
 
     query, key, value = unpack(operands)
     options = {
-        "is_causal": workload.causal or _is_shifted(workload),
+        "is_causal": workload.causal or workload.is_shifted,
         "window_size": (workload.window - 1, 0) if workload.window else (-1, -1),
     }
     if workload.decode:
@@ -208,52 +163,30 @@ def _fa3_splits(workload: Workload) -> int:
     return max(1, min(132 // workload.kv_heads, workload.kv_len // 256))
 
 
-def _splash(
-    workload: Workload,
-    operands: Operands,
-    indices: Indices,
-    forward: tuple[int, int] = (512, 512),
-    backward: tuple[int, int] = (512, 512),
-    fused: bool = True,
-) -> jax.Array:
-    """Takes each pass's block of queries by keys. `fused` is its one-kernel backward pass."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    shape = (workload.q_len, workload.kv_len)
+def _splash(workload: Workload, operands: Operands, indices: Indices, **blocks: Any) -> jax.Array:
     _refuse(
-        bias=workload.bias,
-        query_offsets=_is_shifted(workload),
-        float16=workload.dtype == "float16",
-        lengths_not_divisible_by_128=any(length % 128 for length in shape),
-    )
-    mask: Any = splash.FullMask(shape)
-    if workload.window:
-        mask = splash.LocalMask(shape, (workload.window - 1, 0), offset=0)
-    elif workload.causal:
-        mask = splash.CausalMask(shape)
-    fused = fused and not workload.window  # Its grid would not shrink to the window.
-    sizes: dict[str, Any] = {"use_fused_bwd_kernel": fused}
-    for kernel in ("", "_dkv") if fused else ("", "_dkv", "_dq"):
-        blocks = backward if kernel else forward
-        for axis, length, block in zip(("q", "kv"), shape, blocks, strict=True):
-            sizes[f"block_{axis}{kernel}"] = math.gcd(length, block) if length > block else length
-    attention = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * workload.heads),
-        block_sizes=splash.BlockSizes(**sizes),
-        attn_logits_soft_cap=workload.softcap,
+        bias=workload.bias, query_offsets=workload.is_shifted, float16=workload.dtype == "float16"
     )
     segments = None
     if workload.documents:
-        segments = splash.SegmentIds(indices.segment_ids, indices.segment_ids)
+        segments = (indices.segment_ids, indices.segment_ids)
     elif workload.lengths:  # It takes no lengths, so the padding is a segment.
-        pairs = zip(shape, (indices.query_lengths, indices.key_lengths), strict=True)
-        segments = splash.SegmentIds(*(jnp.int32(jnp.arange(n) >= x[:, None]) for n, x in pairs))
-    query, key, value = (array.swapaxes(1, 2) for array in unpack(operands))
-    return jax.vmap(attention)(query * workload.head_dim**-0.5, key, value, segments).swapaxes(1, 2)
+        segments = (
+            jnp.int32(jnp.arange(workload.q_len) >= indices.query_lengths[:, None]),
+            jnp.int32(jnp.arange(workload.kv_len) >= indices.key_lengths[:, None]),
+        )
+    return splash_attention(
+        *unpack(operands),
+        is_causal=workload.causal,
+        window=workload.window,
+        softcap=workload.softcap,
+        segment_ids=segments,
+        **blocks,
+    )
 
 
 CONTENDERS: dict[str, Attention] = {
-    OURS: _ours,
+    OURS: ours.attention,
     "xla": _xla,
     "cudnn": _cudnn,
     "tokamax": _tokamax,

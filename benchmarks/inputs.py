@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workloads import Workload
+from rlx_jax import KVCache, PagedKVCache
+from rlx_jax.cache.base import Cache
 
 type Operands = dict[str, jax.Array]
 
@@ -29,6 +31,7 @@ class Inputs(NamedTuple):
     operands: Operands  # "qkv", or "query", "key" and "value"; perhaps "bias"
     cotangent: jax.Array  # zero on padded queries, whose output differs between libraries
     indices: Indices
+    cache: Cache | None = None  # The keys and values again, for rlx_jax's "cache" interface.
 
 
 def make_inputs(workload: Workload) -> Inputs:
@@ -44,7 +47,8 @@ def make_inputs(workload: Workload) -> Inputs:
     }
     is_unpadded = (indices.key_start < indices.key_end)[:, :, None, None]
     cotangent = operands.pop("cotangent") * is_unpadded
-    return Inputs(operands, cotangent, indices)
+    cache = _make_cache(workload, operands, indices) if workload.interface == "cache" else None
+    return Inputs(operands, cotangent, indices, cache)
 
 
 def unpack(operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -53,6 +57,17 @@ def unpack(operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
         query, key, value = jnp.unstack(operands["qkv"], axis=2)
         return query, key, value
     return operands["query"], operands["key"], operands["value"]
+
+
+def _make_cache(workload: Workload, operands: Operands, indices: Indices) -> Cache:
+    """Pages lie in the pool in a random order."""
+    key, value = operands["key"], operands["value"]
+    if workload.page_size is None:
+        return KVCache.from_arrays(key, value, indices.key_lengths)
+    order = np.random.default_rng(0).permutation(key.size // key[0, : workload.page_size].size)
+    key, value = (x.reshape(len(order), workload.page_size, *x.shape[2:]) for x in (key, value))
+    table = order.argsort().reshape(workload.batch, -1)
+    return PagedKVCache.from_arrays(key[order], value[order], table, indices.key_lengths)
 
 
 def _make_indices(workload: Workload) -> Indices:

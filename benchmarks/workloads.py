@@ -38,6 +38,8 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
     decode: StrictBool = False
     dense_mask: StrictBool = False
     reproducible: StrictBool = False
+    interface: Literal["function", "ragged", "cache", "onnx", "flax"] = "function"
+    page_size: Size | None = None
     window: Size | None = None
     softcap: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] | None = None
     lengths: tuple[Size, Size] | None = None
@@ -63,9 +65,31 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
             raise ValueError(f"decode needs kv_len and lengths of at least q_len ({self.q_len})")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _check_interface(self) -> Self:
+        needs = {"ragged": "documents", "cache": "decode"}.get(self.interface)
+        if needs and not getattr(self, needs):
+            raise ValueError(f"the {self.interface} interface needs {needs}")
+        untaken = {
+            "ragged": ("packed", "bias", "dense_mask"),
+            "cache": ("packed", "dense_mask"),
+            "onnx": ("packed", "documents", "dense_mask", "reproducible"),
+            "flax": ("packed", "decode"),
+        }.get(self.interface, ())
+        if used := [name for name in untaken if getattr(self, name)]:
+            raise ValueError(f"the {self.interface} interface takes no {' or '.join(used)}")
+        if self.page_size and (self.interface != "cache" or self.kv_len % self.page_size):
+            raise ValueError('page_size needs interface = "cache", and must divide kv_len')
+        return self
+
     @property
     def passes(self) -> tuple[Pass, ...]:
-        return ("forward",) if self.decode else ("forward", "train")
+        return ("forward",) if self.decode or self.interface == "onnx" else ("forward", "train")
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the queries' place at the end of the cache changes what they see."""
+        return self.decode and (self.q_len > 1 or self.window is not None)
 
     @property
     def query_shape(self) -> tuple[int, ...]:
