@@ -64,6 +64,10 @@ class Operands(NamedTuple):
     dropout_seeds: UInt32[Array, "batch heads 2"] | None = None
     # Stands in for a query's index wherever that gives its position: in the window and in ALiBi.
     query_positions: Int32[Array, "batch queries"] | None = None
+    # Where segments are runs in ascending order, the start and stop of the keys in each query's
+    # segment, and the reverse. A backend may read these in place of the ids.
+    query_spans: Int32[Array, "batch 2 queries"] | None = None
+    key_spans: Int32[Array, "batch 2 keys"] | None = None
     # Makes K and V pools `[pages, page_size, kv_heads, dim]` that all batch rows share; see
     # `core.pages`. Comes with `key_lengths`, and reaches only a backend's forward pass.
     page_table: Int32[Array, "batch pages"] | None = None

@@ -68,18 +68,27 @@ def _attend(
     queries = _inside(query_offsets, len(query))
     keys = _inside(query_offsets if key_offsets is None else key_offsets, len(key))
     query_ids = offsets_to_segment_ids(queries, len(query))
+    key_ids = offsets_to_segment_ids(keys, len(key))
     as_one_row: Options = {
-        "segment_ids": (query_ids, offsets_to_segment_ids(keys, len(key))),
+        "segment_ids": (query_ids, key_ids),
         "query_seq_lengths": queries[-1],
         "key_value_seq_lengths": keys[-1],
     }
     call = describe_separate(query, key, value, None, None, options | as_one_row)
-    positional = call.problem.window != (None, None) or call.operands.alibi_slopes is not None
+
+    def spans(offsets: Array, ids: Array) -> Array:
+        ends = jnp.arange(2, dtype=jnp.int32)[:, None]
+        return jnp.take(offsets, ids[None] + ends, mode="clip")[None]
+
+    operands = call.operands._replace(
+        query_spans=spans(keys, query_ids), key_spans=spans(queries, key_ids)
+    )
+    positional = call.problem.window != (None, None) or operands.alibi_slopes is not None
     if key_offsets is not None and positional:
         shift = jnp.take(keys - queries, query_ids + 1, mode="clip")
         positions = jnp.arange(len(query), dtype=jnp.int32) + shift
-        call = call._replace(operands=call.operands._replace(query_positions=positions[None]))
-    return call.run()
+        operands = operands._replace(query_positions=positions[None])
+    return call._replace(operands=operands).run()
 
 
 def lengths_to_offsets(lengths: ArrayLike) -> Int32[Array, " sequences+1"]:

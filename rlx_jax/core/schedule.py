@@ -64,12 +64,17 @@ def band_blocks(band: Band, row_block: Integer, block_rows: int, block_columns: 
     first_row = row_block * block_rows
     top = band.diagonals(first_row)
     bottom = band.diagonals(minimum(first_row + block_rows, band.rows) - 1)
-    stop = select(first_row < band.rows, bottom.stop, 0)
+    bottom = bottom._replace(stop=select(first_row < band.rows, bottom.stop, 0))
+    return rising_blocks(top, bottom, block_columns)
+
+
+def rising_blocks(top: Interval, bottom: Interval, block_columns: int) -> Blocks:
+    """The schedule from what the first and the last row see, where both ends rise with the row."""
     return Blocks.ordered(
         divide(top.start, block_columns),
         divide_up(bottom.start, block_columns),
         divide(top.stop, block_columns),
-        select(top.start < stop, divide_up(stop, block_columns), 0),
+        select(top.start < bottom.stop, divide_up(bottom.stop, block_columns), 0),
     )
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
+import inspect
 import os
 import re
 import tempfile
@@ -39,6 +40,7 @@ class Compilation:
     report: str
     hlo: str
     temporary_bytes: int
+    shared_bytes: list  # That each kernel is launched with.
 
     @property
     def spilled_bytes(self):
@@ -73,7 +75,10 @@ def compile_for_h100(function, *args):
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     # A cached compilation leaves no report, so use a new function and salt the kernels' hashes.
     salt = os.urandom(8)
-    with mock.patch.object(mosaic, "hashlib") as salted:
+    with (
+        mock.patch.object(mosaic, "hashlib") as salted,
+        mock.patch.object(mosaic, "_launch", wraps=mosaic._launch) as launch,
+    ):
         salted.sha256 = lambda kernel: hashlib.sha256(kernel + salt)
         lowered = jax.jit(lambda *args: function(*args)).lower(*args)
     with tempfile.TemporaryFile("w+") as log:
@@ -81,7 +86,13 @@ def compile_for_h100(function, *args):
             compiled = lowered.compile()
         log.seek(0)
         report = log.read()
-    return Compilation(report, compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes)
+    buffers = (
+        inspect.signature(mosaic._launch).bind(*x.args, **x.kwargs) for x in launch.call_args_list
+    )
+    sizes = [mosaic._smem_tree_size(x.arguments["smem_buffers"]) for x in buffers]
+    return Compilation(
+        report, compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, sizes
+    )
 
 
 @contextlib.contextmanager

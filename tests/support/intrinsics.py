@@ -61,10 +61,6 @@ def store_transposed(thread, closure, block, values):
     thread.write(block, np.stack(np.split(values.T, block.shape[0], axis=1)))
 
 
-def store_planes(thread, closure, block, planes):
-    thread.write(block, np.stack(planes))
-
-
 def prefetch_rows(thread, closure, matrix, first_row):
     assert first_row >= 0
 

@@ -38,6 +38,7 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
 def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
     backward_tiles = backward_rule.choose(problem, operands, device)
     copies = {
+        "the pages, whose size is no multiple of 8": not _reads_in_place(operands),
         "the mask, as int8": operands.mask is not None,
         "backward: the bias's gradient, if asked for, in float32": operands.bias is not None,
         "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,

@@ -18,12 +18,12 @@ from rlx_jax.backends.hopper.backward_walk import Walk
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.matmul import Matrix
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
-from rlx_jax.backends.hopper.scores import row_band
+from rlx_jax.backends.hopper.scores import row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles, allotment
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
 from rlx_jax.core.integers import divide
 from rlx_jax.core.mask import visible_band
-from rlx_jax.core.schedule import Blocks, band_blocks
+from rlx_jax.core.schedule import Blocks
 
 
 def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
@@ -83,7 +83,7 @@ def _produce(kernel: Kernel, source: Source, _: Array) -> None:
 def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array, part: Array) -> Blocks:
     problem, keys = kernel.problem, kernel.tiles.keys
     band = row_band(problem, kernel.operands, batch, transposed=True)
-    blocks = band_blocks(band, key_block, keys, QUERIES)
+    blocks = row_blocks(problem, kernel.operands, batch, key_block, (keys, QUERIES), True)
     if (splits := kernel.tiles.splits) > 1:
         count = pl.cdiv(problem.geometry.query_length, QUERIES)
         start, stop = (divide(count * edge, splits) for edge in (part, part + 1))

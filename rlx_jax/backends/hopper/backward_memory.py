@@ -26,6 +26,7 @@ from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem
 
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
+_STAGED_BY_THREADS = 64  # The 16-bit features that fill one piece of their staging.
 
 
 class Passed(NamedTuple):
@@ -59,11 +60,11 @@ class Staging(NamedTuple):
 
     @staticmethod
     def types(warpgroups: int, features: int, geometry: Geometry, narrow: bool) -> Any:
-        gradient = block_type(
-            (warpgroups,), WARPGROUP_ROWS, features, geometry.dtype, narrow=narrow
-        )
-        if transfers.for_geometry(geometry).by_threads:
-            gradient = transfers.ByThreads.staging_type(warpgroups)
+        """Each view gives a warpgroup equally many bytes, or their parts would overlap."""
+        dtype = jnp.float16 if geometry.dtype == jnp.float16 else jnp.bfloat16
+        gradient = block_type((warpgroups,), WARPGROUP_ROWS, features, dtype, narrow=narrow)
+        if transfers.for_geometry(geometry).by_threads and features >= _STAGED_BY_THREADS:
+            gradient = transfers.ByThreads.staging_type(warpgroups, features // _STAGED_BY_THREADS)
         return _RefUnion(
             gradient,
             sums.block_type((warpgroups,), features // 2),
@@ -201,7 +202,8 @@ class Kernel(NamedTuple):
         return Staging(*(view.at[warpgroup] for view in self.shared.staging))
 
     def store(self, gradient: Array, warpgroup: Integer, target: Head, *corner: Integer) -> None:
-        if self.shared.staging is None:
+        least = _STAGED_BY_THREADS if self.mover.by_threads else 1
+        if self.tiles.staged_features < least:
             return transfers.ByThreads().store(gradient, None, target, *corner)
         self.mover.store(gradient, self.staging(warpgroup).gradient, target, *corner)
 

@@ -24,12 +24,12 @@ from rlx_jax.backends.hopper.key_stream import KeyStream
 from rlx_jax.backends.hopper.order import decode_order
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
 from rlx_jax.backends.hopper.rings import Turns
-from rlx_jax.backends.hopper.scores import Scores, row_band
+from rlx_jax.backends.hopper.scores import Scores, row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import DecodeTiles, allotment
 from rlx_jax.core import softmax
 from rlx_jax.core.integers import divide, divide_up, split
 from rlx_jax.core.mask import visible_band
-from rlx_jax.core.schedule import Blocks, band_blocks
+from rlx_jax.core.schedule import Blocks
 from rlx_jax.core.score import pending_unit
 from rlx_jax.core.softmax import RowStatistics
 from rlx_jax.devices import Device
@@ -123,9 +123,10 @@ class _Kernel:
 
     def _schedule(self, batch: Array, head: Array, row_block: Array, part: Array) -> Blocks:
         """A share of the blocks that are visible, so that unused capacity costs nothing."""
-        band, tiles = row_band(self.problem, self.operands, batch, transposed=False), self.tiles
-        rows = (batch, head, self._place(row_block)[0])
-        blocks = band_blocks(band, rows[2], tiles.queries, tiles.keys)
+        tiles, rows = self.tiles, (batch, head, self._place(row_block)[0])
+        blocks = row_blocks(
+            self.problem, self.operands, batch, rows[2], (tiles.queries, tiles.keys)
+        )
         blocks = self.tables.schedule(self.problem, blocks, rows)
         count, whole = blocks.stop - blocks.start, tiles.weight(tiles.splits)
         start, stop = (

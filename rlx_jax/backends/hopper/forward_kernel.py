@@ -26,12 +26,12 @@ from rlx_jax.backends.hopper.key_stream import KeyStream
 from rlx_jax.backends.hopper.order import forward_order
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
 from rlx_jax.backends.hopper.rings import Turns
-from rlx_jax.backends.hopper.scores import Scores, row_band
+from rlx_jax.backends.hopper.scores import Scores, row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import ForwardTiles, allotment
 from rlx_jax.backends.hopper.transfers import Head, Load
 from rlx_jax.core import dropout, softmax
 from rlx_jax.core.integers import Integer, divide
-from rlx_jax.core.schedule import Blocks, band_blocks
+from rlx_jax.core.schedule import Blocks
 from rlx_jax.core.score import pending_unit
 from rlx_jax.core.softmax import RowStatistics, spread
 from rlx_jax.devices import Device
@@ -120,8 +120,8 @@ class _Kernel:
         )
 
     def _schedule(self, batch: Array, head: Array, row_block: Array, _: Array) -> Blocks:
-        band = row_band(self.problem, self.operands, batch, transposed=False)
-        blocks = band_blocks(band, row_block, self.tiles.queries, self.tiles.keys)
+        shape = (self.tiles.queries, self.tiles.keys)
+        blocks = row_blocks(self.problem, self.operands, batch, row_block, shape)
         return self.tables.schedule(self.problem, blocks, (batch, head, row_block))
 
     def _load_queries(self, tile: Tile, slot: Array) -> None:

@@ -18,10 +18,10 @@ _DECODE_TILES_AHEAD = 4
 _DECODE_RUN = 16
 
 
-def run_length(operands: Operands, tiles: ForwardTiles) -> int:
-    """The keys that one copy moves. Short runs spare the decode kernel reads past the length."""
-
-    run = _DECODE_RUN if isinstance(tiles, DecodeTiles) else tiles.keys
+def run_length(problem: Problem, operands: Operands, tiles: ForwardTiles) -> int:
+    """The keys that one copy moves. Short runs keep the decode kernel's TMA within the length."""
+    by_threads = transfers.for_geometry(problem.geometry).by_threads
+    run = _DECODE_RUN if isinstance(tiles, DecodeTiles) and not by_threads else tiles.keys
     return run if operands.page_table is None else math.gcd(run, operands.qkv[1].shape[1])
 
 
@@ -45,7 +45,7 @@ class Shared(NamedTuple):
         queries = block((tiles.query_slots, consumers), WARPGROUP_ROWS, geometry.head_dim)
         keys = block((stages,), tiles.keys, geometry.head_dim)
         values = block((stages,), tiles.keys, geometry.value_dim)
-        runs = tiles.keys // run_length(operands, tiles)
+        runs = tiles.keys // run_length(problem, operands, tiles)
         biases = staging = None
         if isinstance(tiles, DecodeTiles):  # Its consumer moves all but keys and values itself.
             queue = Queue.types(_DECODE_TILES_AHEAD, 0, consumers)

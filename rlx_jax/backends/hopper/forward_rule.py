@@ -15,7 +15,9 @@ from rlx_jax.problem import Operands, Problem
 
 _FEW_QUERIES = 256
 _MOST_SPLITS = 32
-_EVENED_KEYS = 2048
+# How full a cache is taken to be, so that its tiles do not follow its unused capacity.
+_USUAL_KEYS = 2048
+_USUAL_KEYS_OF_ALL_HEADS = 2**16
 _WARPGROUPS = (
     (1, 4),
     (1, 3),
@@ -47,11 +49,14 @@ def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles
 
 def _shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTiles]:
     geometry, streams_bias = problem.geometry, bias.is_streamed(operands)
+    left, right = problem.window
     per_head = any(x is not None and x.shape[1] > 1 for x in (operands.mask, operands.bias))
     for (teams, consumers), keys in itertools.product(_WARPGROUPS, (128, 96, 64, 32)):
         if (streams_bias and keys % 64) or (teams > 1 and geometry.query_length > WARPGROUP_ROWS):
             continue
-        tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, consumers > 2, teams=teams)
+        # Turns pay where steps are alike, which under a narrow window they are not.
+        take_turns = consumers > 2 and (left is None or right is None or left + right > 2 * keys)
+        tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns, teams=teams)
         if consumers > 1 and not (geometry.group % consumers or per_head or streams_bias):
             yield replace(tiles, across_heads=True)
         yield tiles
@@ -68,7 +73,7 @@ def _decode_shapes(problem: Problem, operands: Operands, device: Device) -> Iter
         waves = device.cores * teams / count
         # Sequences may differ in length, which several tiles for each SM even out.
         uneven = geometry.batch > 1 and operands.key_lengths is not None
-        least = min(math.ceil(4 * waves), blocks * keys // _EVENED_KEYS) if uneven else 1
+        least = min(math.ceil(4 * waves), 4, geometry.key_length // _USUAL_KEYS) if uneven else 1
         for splits in {max(int(waves * rounds), least, 1) for rounds in (0.25, 0.5, 1, 2, 3)}:
             splits = min(splits, max(blocks, 1), _MOST_SPLITS)
             yield replace(tiles, splits=splits, tapered=uneven and splits > 2 * waves)
@@ -122,7 +127,11 @@ def _steps(problem: Problem, operands: Operands, tiles: ForwardTiles) -> float:
     geometry, (left, right), offset = problem.geometry, problem.window, problem.query_offset
     if operands.query_offset is not None or operands.query_positions is not None:
         offset = geometry.key_length - geometry.query_length
-    steps: float = pl.cdiv(geometry.key_length, tiles.keys)
+    length = geometry.key_length
+    if operands.key_lengths is not None and geometry.query_length <= _FEW_QUERIES:
+        heads = geometry.batch * geometry.num_kv_heads
+        length = min(length, max(_USUAL_KEYS, _USUAL_KEYS_OF_ALL_HEADS // heads))
+    steps: float = pl.cdiv(length, tiles.keys)
     if right is not None:
         average = max(offset + right, 0) + (geometry.query_length + tiles.queries) / 2
         steps = min(steps, average / tiles.keys + 0.25 * bool(tiles.queries % tiles.keys))

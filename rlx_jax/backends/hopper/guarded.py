@@ -196,7 +196,7 @@ class _Window(NamedTuple):
             word = llvm.inline_asm(
                 ir.IntegerType.get_signless(held),
                 [address, inside],
-                f"mov.b{held} $0, 0; @$2 ld.global.u{bits} $0, [$1];",
+                f"mov.b{held} $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];",
                 f"={_REGISTER_KINDS[held]},l,b",
                 has_side_effects=True,
             )

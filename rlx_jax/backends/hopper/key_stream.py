@@ -72,7 +72,7 @@ class KeyStream:
 
     def _source(self, part: Placement, length: Integer) -> Head:
         stored, batch = self.refs.qkv[part.array], self.tile.batch
-        table, run = self.refs.page_table, run_length(self.refs, self.tiles)
+        table, run = self.refs.page_table, run_length(self.problem, self.refs, self.tiles)
         if table is None:
             runs = None if run == self.tiles.keys else Runs(run, length, None)
             return Head(stored, part, batch, self.key_head, runs)

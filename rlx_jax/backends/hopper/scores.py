@@ -13,8 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from rlx_jax.backends.hopper import guarded
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, ROWS, STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core import dropout, score
-from rlx_jax.core.integers import Integer
-from rlx_jax.core.mask import Band, query_offset, visible_band
+from rlx_jax.core.integers import Integer, minimum
+from rlx_jax.core.mask import Band, Interval, query_offset, visible_band
+from rlx_jax.core.schedule import Blocks, band_blocks, rising_blocks
 from rlx_jax.core.softmax import spread
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Operands, Problem
@@ -29,6 +30,27 @@ def row_band(problem: Problem, refs: Operands, batch: Array, transposed: bool) -
     band = visible_band(problem, refs, batch)
     band = band if refs.query_positions is None else band._replace(low=None, high=None)
     return band.transposed() if transposed else band
+
+
+def row_blocks(
+    problem: Problem,
+    refs: Operands,
+    batch: Array,
+    block: Array,
+    shape: tuple[int, int],
+    transposed: bool = False,
+) -> Blocks:
+    """The schedule of a block of rows, as far as it needs no `tables`."""
+    blocks = band_blocks(row_band(problem, refs, batch, transposed), block, *shape)
+    if (spans := _row_spans(refs, transposed)) is None:
+        return blocks
+    rows = (block * shape[0], minimum((block + 1) * shape[0], spans.shape[2]) - 1)
+    top, bottom = (Interval(spans[batch, 0, row], spans[batch, 1, row]) for row in rows)
+    return blocks.intersect(rising_blocks(top, bottom, shape[1]))
+
+
+def _row_spans(refs: Operands, transposed: bool) -> Ref | None:
+    return refs.key_spans if transposed else refs.query_spans
 
 
 class Axis(NamedTuple):
@@ -47,11 +69,14 @@ class Axis(NamedTuple):
     def member(self) -> Array:
         return self._places - self._places // self.members * self.members
 
-    def read(self, ref: Ref) -> Array:
-        """A whole block, from an array with one value for each index."""
+    def load(self, ref: Ref) -> Array:
+        """From an array with one value for each index."""
         if self.members > 1:
-            return self.spread(guarded.gather(ref, [self.indices]))
-        return self.spread(guarded.load(ref, [self.first], self._size, self._layout))
+            return guarded.gather(ref, [self.indices])
+        return guarded.load(ref, [self.first], self._size, self._layout)
+
+    def read(self, ref: Ref) -> Array:
+        return self.spread(self.load(ref))
 
     def spread(self, vector: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [self.axis]), TILE)
@@ -157,8 +182,14 @@ class Scores:
 
     def _in_band(self, block: Array) -> Array:
         # The barrier keeps these bounds from being held in registers through unmasked steps.
-        rows = self.rows._replace(first=lax.optimization_barrier(self.first_row)).indices
-        start, stop = self.band.diagonals(rows)
+        axis = self.rows._replace(first=lax.optimization_barrier(self.first_row))
+        rows, spans = axis.indices, _row_spans(self.refs, self.transposed)
+        bounds = self.band.diagonals(rows)
+        if spans is not None:
+            bounds = bounds.intersect(
+                Interval(*(axis.load(spans.at[self.batch, i]) for i in (0, 1)))
+            )
+        start, stop = bounds
         if self.transposed:
             # Not `band.bounds`: Mosaic GPU takes a select between two scalars to be unsigned.
             stop *= (rows < self.band.rows).astype(jnp.int32)
@@ -171,7 +202,7 @@ class Scores:
             relative = (spread(bound, strip) if jnp.ndim(bound) else bound) - origin
             return jnp.concatenate([relative > first for first in range(0, self.width, STRIP)], 1)
 
-        return before(stop) if self.band.low is None else before(stop) & ~before(start)
+        return before(stop) if isinstance(start, int) else before(stop) & ~before(start)
 
     def _queries_and_keys(self, block: Array) -> list[Axis]:
         return [self.rows, self.columns(block)][:: -1 if self.transposed else 1]

@@ -4,12 +4,10 @@ A swizzle moves 16-byte chunks within a row: with rows of 128 bytes, chunk `c` o
 `c ^ (r % 8)`.
 """
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -62,36 +60,6 @@ def write_transposed(block: Ref, values: Array) -> None:
             memref.store(value, memory, place)
 
     store_transposed(block, values)
-
-
-def write_planes(block: Ref, planes: Sequence[Array], layout: Any) -> None:
-    """Fills `[planes, rows, width]`. Pallas's own store is several times as slow to lower."""
-
-    @plgpu.inline_mgpu(arg_types=(ref_type(block), [layout] * len(planes)))
-    def store_planes(_: Any, memory: Any, planes: list[Any]) -> None:
-        tiled, shape = planes[0].layout, planes[0].shape
-        own_row, own_column = (
-            mgpu.FragmentedArray.splat(arith.index_castui(_i32(), index), (), is_signed=False)
-            for index in next(iter(tiled.thread_idxs(shape)))
-        )
-        planes_apart, rows_apart, _ = memory.type.get_strides_and_offset()[0]
-        element, first = memory.type.element_type, mgpu.utils.memref_ptr(memory)
-
-        @functools.cache
-        def address(down: int, right: int) -> Any:
-            row = own_row + down
-            offset = row * rows_apart + _swizzled(memory, row, own_column + right)
-            return mgpu.utils.getelementptr(first, [offset.registers.item()], element)
-
-        mgpu.utils.warp_barrier()  # Or the assembler spreads the loads before this among the stores.
-        for index, plane in enumerate(planes):
-            for register in np.ndindex(plane.registers.shape):
-                down, right = tiled.tiling.untile_indices(register)
-                atoms = index * planes_apart + down // 8 * 8 * rows_apart  # The swizzle repeats.
-                place = mgpu.utils.getelementptr(address(down % 8, right), [atoms], element)
-                llvm.store(plane.registers[register], place, alignment=4)
-
-    store_planes(block, list(planes))
 
 
 def clear_rows(block: Ref, first_row: Array) -> None:

@@ -78,8 +78,8 @@ def build(
     """Rows are queries, or keys if `transposed`. So many `heads` share a schedule."""
     geometry, order = problem.geometry, -1 if transposed else 1
     by_row, mask = [], None
-    if operands.query_segments is not None and operands.key_segments is not None:
-        ids = (operands.query_segments, operands.key_segments)[::order]
+    ids = (operands.query_segments, operands.key_segments)[::order]
+    if ids[0] is not None and ids[1] is not None and operands.query_spans is None:
         by_row.append(segment_blocks(ids[0], ids[1], block_rows, block_columns))
     if operands.query_positions is not None:
         bounds, keys = query_bounds(problem, operands), geometry.key_length
@@ -113,18 +113,18 @@ def _mask_tables(some: Array, every: Array, count: Integer) -> MaskTables:
 
 
 def readable(operands: Operands) -> Operands:
-    """Mosaic GPU cannot load booleans."""
+    """What a kernel reads: spans in place of segment ids, and no booleans, which it cannot load."""
+    if operands.query_spans is not None:
+        operands = operands._replace(query_segments=None, key_segments=None)
     mask = operands.mask
     return operands._replace(mask=None if mask is None else mask.astype(jnp.int8))
 
 
 def depends_on_data(operands: Operands) -> bool:
     """Whether the schedule is unknown until the kernel runs."""
-    arrays = (operands.query_lengths, operands.key_lengths, operands.query_offset)
-    return any(
-        array is not None
-        for array in (*arrays, operands.query_segments, operands.query_positions, operands.mask)
-    )
+    lengths = (operands.query_lengths, operands.key_lengths, operands.query_offset)
+    by_row = (operands.query_segments, operands.query_spans, operands.query_positions)
+    return any(array is not None for array in (*lengths, *by_row, operands.mask))
 
 
 def may_be_empty(problem: Problem, operands: Operands) -> bool:

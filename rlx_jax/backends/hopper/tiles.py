@@ -37,9 +37,10 @@ class ForwardTiles:
 
     def __str__(self) -> str:
         heads = f" of {self.consumers} heads" if self.across_heads else ""
+        teams = f"{self.teams} teams of " if self.teams > 1 else ""
         return (
             f"forward: {self.queries} queries{heads} x {self.keys} keys, "
-            f"{self.teams} x {self.consumers} warpgroups, {self.stages} stages"
+            f"{teams}{self.consumers} warpgroups, {self.stages} stages"
         )
 
 

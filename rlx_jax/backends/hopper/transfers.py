@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, swizzled
-from rlx_jax.backends.hopper.intrinsics import TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core.integers import Integer, clamp, divide, maximum, minimum, split
 from rlx_jax.layout import Geometry, Placement, block_slices, block_spec
 
@@ -179,24 +180,19 @@ class ByThreads:
         def land() -> None:
             for target, values in in_flight:
                 layout = _along_rows(values.shape[1])
-                swizzled.write_planes(
-                    target, buffers.to_planes(values, values.dtype, layout), layout
-                )
+                for plane, part in enumerate(buffers.to_planes(values, values.dtype, layout)):
+                    target[plane] = part
             in_flight.clear()
 
         for block, source, row_block, _ in loads:
             _, pieces, rows, width = block.shape
-            run = min(WARPGROUP_ROWS // 2, source.run_length(rows))
+            run = math.gcd(WARPGROUP_ROWS // 2, source.run_length(rows))
             for piece, first in itertools.product(range(pieces), range(0, rows, run)):
                 if sum(values.size for _, values in in_flight) >= 128 * self.REGISTERS_IN_FLIGHT:
                     land()
                 row = row_block * rows + first
                 matrix, stored = source.locate(row)
-                end = (
-                    length
-                    if source.runs is None
-                    else minimum(length + (stored - row), matrix.placement.length)
-                )
+                end = length if source.runs is None else length + (stored - row)
                 corner, layout = (stored, piece * width), _along_rows(width)
                 values = guarded.load(matrix.whole, corner, (run, width), layout, end)
                 in_flight.append((block.at[:, piece, first : first + run], values))
@@ -214,7 +210,7 @@ class ByThreads:
     ) -> None:
         """Through `staging`, a warp writes one row at a time in place of parts of eight."""
         first_row = row_block * WARPGROUP_ROWS
-        if staging is None:
+        if staging is None or values.shape[1] <= 2 * STRIP:
             return guarded.store(target.whole, (first_row, feature), values, TILE)
         width = staging.shape[-1]
         for first in range(0, values.shape[1], width):
@@ -226,8 +222,8 @@ class ByThreads:
         return None
 
     @staticmethod
-    def staging_type(warpgroups: int) -> Any:
-        return swizzled.scratch((warpgroups, 1, 1, WARPGROUP_ROWS, 32), jnp.float32)
+    def staging_type(warpgroups: int, pieces: int = 1) -> Any:
+        return swizzled.scratch((warpgroups, 1, pieces, WARPGROUP_ROWS, 32), jnp.float32)
 
 
 _ROW_BY_ROW = plgpu.Layout.TILED(
