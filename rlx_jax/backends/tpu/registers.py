@@ -55,7 +55,8 @@ def write_heads(ref: Any, heads: Iterable[Array], rows: Any = ALL_ROWS) -> None:
         for head, values in enumerate(heads):
             ref[head, rows] = values.astype(ref.dtype)
         return
-    stored, unstored = 0, []
+    stored = 0
+    unstored: list[Array] = []
     for values in heads:
         joined = jnp.concatenate([*unstored, values], 1)
         width = joined.shape[1]
