@@ -100,7 +100,9 @@ def _compile(
         compiled = harness.compile(function)
         result.compile_seconds = time.perf_counter() - start
         if case.contender == OURS:
-            result.implementation = ours.implementation(workload, harness.input_shapes, **options)
+            result.implementation = ours.plan(
+                workload, harness.input_shapes, **options
+            ).implementation
     except Exception as error:
         return None, _failure(case, error, "refused")
     if memory := compiled.memory_analysis():

@@ -25,17 +25,17 @@ def cached(workload: Workload, inputs: Inputs, **options: Any) -> jax.Array:
     return rlx_jax.cached_attention(query, inputs.cache, bias, **options)
 
 
-def implementation(workload: Workload, inputs: Inputs, **options: Any) -> str:
-    """Names the implementation that rlx_jax chooses. `inputs` may be abstract."""
-    names = []
+def plan(workload: Workload, inputs: Inputs, **options: Any) -> rlx_jax.Plan:
+    """`inputs` may be abstract."""
+    plans = []
 
     def explain(inputs: Inputs) -> None:
         arguments = {**options, **inputs.operands, **_options(workload, inputs.indices)}
         first = arguments.pop("qkv" if workload.packed else "query")
-        names.append(rlx_jax.explain(first, **arguments).implementation)
+        plans.append(rlx_jax.explain(first, **arguments))
 
     jax.eval_shape(explain, inputs)  # A dense mask is computed from the indices.
-    return names[0]
+    return plans[0]
 
 
 def common_options(workload: Workload, indices: Indices) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import difflib
 import math
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -160,8 +160,15 @@ _FILE = pydantic.TypeAdapter(dict[str, dict[str, Workload]])
 
 def load_workloads(path: Path = CONFIGS / "accelerator.toml") -> dict[str, dict[str, Workload]]:
     """Reads a TOML file into `{group: {name: workload}}`."""
+    groups = read_config(path, _FILE)
+    if not any(groups.values()):
+        raise ConfigError(f"{path}: no workloads; see configs/cpu.toml for an example")
+    return groups
+
+
+def read_config(path: Path, schema: pydantic.TypeAdapter) -> Any:
     try:
-        groups = _FILE.validate_python(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return schema.validate_python(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except pydantic.ValidationError as error:
         problems = [
             f"{path}: {_describe(problem['loc'], problem['type'], problem['msg'])}"
@@ -173,9 +180,6 @@ def load_workloads(path: Path = CONFIGS / "accelerator.toml") -> dict[str, dict[
         raise ConfigError(f"{path}: save the file as UTF-8 ({error})") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise ConfigError(f"{path}: {error}") from None
-    if not any(groups.values()):
-        raise ConfigError(f"{path}: no workloads; see configs/cpu.toml for an example")
-    return groups
 
 
 def _describe(location: tuple, kind: str, message: str) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import contenders, harness
+from benchmarks import contenders, harness, tiles
 from benchmarks.__main__ import main
 from benchmarks.cases import Case, Result, Settings, Step, run_cases
 from benchmarks.contenders import OURS, pass_function
@@ -17,6 +17,7 @@ from benchmarks.workers import run_in_workers
 from benchmarks.workloads import CONFIGS, ConfigError, Workload, load_workloads
 
 SIZES = {"batch": 4, "q_len": 12, "heads": 4, "head_dim": 8, "dtype": "float32"}
+PAGED = {"interface": "cache", "page_size": 4}
 FIELDS = "batch = 1, q_len = 8, heads = 2, head_dim = 8"
 
 
@@ -34,6 +35,7 @@ def config(tmp_path):
 
 def test_shipped_files_load_with_their_defaults():
     assert set(load_workloads(CONFIGS / "cpu.toml")) == {"short", "long"}
+    assert sum(map(len, load_workloads(CONFIGS / "models.toml").values())) == 40
     row = load_workloads()["dense"]["d128-4k"]
     assert (row.kv_len, row.kv_heads, row.v_dim, row.dtype) == (4096, 16, 128, "bfloat16")
     assert row.flops("forward") == 4 * (4 * 16 * 4096 * 4096 * 128)
@@ -59,6 +61,8 @@ def test_a_file_saved_on_windows_reads_the_same(config):
         (f"{FIELDS}, lengths = [2, 9]", "group.row: lengths must be"),
         (f"{FIELDS}, documents = [2, 5]", "group.row: documents must add up to q_len (8), not 7"),
         (f"{FIELDS}, decode = true, kv_len = 4", "group.row: decode needs"),
+        (f"{FIELDS}, interface = 'cache'", "group.row: the cache interface needs decode"),
+        (f"{FIELDS}, page_size = 4", "group.row: page_size needs"),
         (f"{FIELDS}, causal = yes", "Invalid value (at line 2"),
     ],
 )
@@ -88,12 +92,13 @@ def test_key_bounds(fields, start, end):
     ("fields", "peer_status"),
     [
         ({"packed": True, "bias": True, "lengths": (3, 12)}, "ok"),
-        ({"kv_heads": 2, "causal": True, "documents": (5, 7), "dtype": "bfloat16"}, "ok"),
+        ({"kv_heads": 2, "causal": True, "documents": (5, 7), "interface": "ragged"}, "ok"),
         ({"window": 3, "softcap": 0.5, "v_dim": 4}, "refused"),
-        ({"decode": True, "q_len": 2, "kv_len": 12, "lengths": (3, 12)}, "ok"),
-        ({"causal": True, "dense_mask": True}, "ok"),
+        ({"decode": True, "q_len": 2, "kv_len": 12, "lengths": (3, 12)} | PAGED, "ok"),
+        ({"causal": True, "dense_mask": True, "dtype": "bfloat16"}, "ok"),
+        ({"causal": True, "interface": "onnx"}, "ok"),
     ],
-    ids=["packed", "documents", "softcap", "decode", "dense_mask"],
+    ids=["packed", "documents", "softcap", "decode", "dense_mask", "onnx"],
 )
 def test_contenders_agree_with_the_reference(fields, peer_status):
     workload = Workload(**SIZES | fields)
@@ -145,6 +150,16 @@ def test_only_checked_times_count_towards_a_speed_up():
     ratios = [(row.best_peer, row.speed_up) for row in run.rows()]
     assert ratios == [("cudnn", 2), ("xla", 8), ("xla", None)]
     assert "4.00\N{MULTIPLICATION SIGN} (2 of 3 rows)" in markdown(run)
+
+
+def test_the_tile_search_keeps_to_the_budgets(tmp_path):
+    space = tiles.load_space(CONFIGS / "tiles.toml")
+    rule, *others = tiles.candidates(load_workloads()["dense"]["d128-4k"], "forward", space)
+    shapes = {(tile["consumers"], tile["keys"]) for tile in others}
+    assert rule == {} and shapes == {(2, 64), (2, 96), (2, 128), (3, 64)}
+    (path := tmp_path / "space.toml").write_text("[forward]\nkey = [64]")
+    with pytest.raises(ConfigError, match=r"forward\.key: the fields are consumers, keys"):
+        tiles.load_space(path)
 
 
 def troubled_runner(cases, settings):

@@ -34,8 +34,8 @@ _MERGE_CYCLES = 2500
 
 
 def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles:
-    shapes = [*_shapes(problem, operands), *_decode_shapes(problem, operands, device)]
-    shapes = [shape for shape in shapes if budget.launches(problem, shape)]
+    shapes = [*_shapes(problem), *_decode_shapes(problem, operands, device)]
+    shapes = [shape for shape in shapes if can_run(problem, operands, shape)]
     shapes.sort(key=lambda shape: _cycles(problem, operands, shape, device))
     # The fastest shape that leaves room for two stages, with whatever else then fits.
     return next(
@@ -47,17 +47,25 @@ def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles
     )
 
 
-def _shapes(problem: Problem, operands: Operands) -> Iterator[ForwardTiles]:
-    geometry, streams_bias = problem.geometry, bias.is_streamed(operands)
-    left, right = problem.window
+def can_run(problem: Problem, operands: Operands, tiles: ForwardTiles) -> bool:
+    streams_bias = bias.is_streamed(operands) and not isinstance(tiles, DecodeTiles)
+    if streams_bias and (tiles.keys % 64 or tiles.across_heads):
+        return False
     per_head = any(x is not None and x.shape[1] > 1 for x in (operands.mask, operands.bias))
+    if tiles.across_heads and (problem.geometry.group % tiles.consumers or per_head):
+        return False
+    return budget.launches(problem, tiles)
+
+
+def _shapes(problem: Problem) -> Iterator[ForwardTiles]:
+    geometry, (left, right) = problem.geometry, problem.window
     for (teams, consumers), keys in itertools.product(_WARPGROUPS, (128, 96, 64, 32)):
-        if (streams_bias and keys % 64) or (teams > 1 and geometry.query_length > WARPGROUP_ROWS):
+        if teams > 1 and geometry.query_length > WARPGROUP_ROWS:
             continue
         # Turns pay where steps are alike, which under a narrow window they are not.
         take_turns = consumers > 2 and (left is None or right is None or left + right > 2 * keys)
         tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns, teams=teams)
-        if consumers > 1 and not (geometry.group % consumers or per_head or streams_bias):
+        if consumers > 1:
             yield replace(tiles, across_heads=True)
         yield tiles
 
