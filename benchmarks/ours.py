@@ -57,9 +57,9 @@ def _function(workload: Workload, operands: Operands, indices: Indices, **option
 def _flax(workload: Workload, operands: Operands, indices: Indices, **options: Any) -> jax.Array:
     from rlx_jax.flax import attention_fn
 
-    return attention_fn(
-        *unpack(operands), operands.get("bias"), **_options(workload, indices), **options
-    )
+    query, key, value = unpack(operands)
+    options |= _options(workload, indices)
+    return attention_fn(query, key, value, operands.get("bias"), **options)
 
 
 def _ragged(workload: Workload, operands: Operands, indices: Indices, **options: Any) -> jax.Array:

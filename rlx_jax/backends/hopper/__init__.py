@@ -11,9 +11,10 @@ from rlx_jax.backends.hopper import (
     decode_kernel,
     forward_kernel,
     forward_rule,
+    short_kernel,
     value_halves,
 )
-from rlx_jax.backends.hopper.tiles import DecodeTiles
+from rlx_jax.backends.hopper.tiles import DecodeTiles, ShortTiles
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -74,4 +75,6 @@ def backward(
             result,
             cotangent,
         )
+    if isinstance(tiles, ShortTiles):
+        return short_kernel.backward(problem, operands, device, cotangent, tiles)
     return backward_pass.backward(problem, operands, device, result, cotangent, tiles)

@@ -7,7 +7,15 @@ from dataclasses import replace
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import budget, transfers
-from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles, Registers, Sums, allotment
+from rlx_jax.backends.hopper.matmul import DEPTH
+from rlx_jax.backends.hopper.tiles import (
+    QUERIES,
+    BackwardTiles,
+    Registers,
+    ShortTiles,
+    Sums,
+    allotment,
+)
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
@@ -17,8 +25,13 @@ _TILE_STEPS = 2
 _SUM_STEPS = 5
 
 
-def choose(problem: Problem, operands: Operands, device: Device) -> BackwardTiles | None:
+def choose(
+    problem: Problem, operands: Operands, device: Device
+) -> BackwardTiles | ShortTiles | None:
     """None if even the smallest does not fit."""
+    for short in _short_choices(problem, operands):
+        if budget.launches(problem, short) and budget.of(problem, operands, short).fits:
+            return short
     choices = _choices(problem, operands, device)
     if (tiles := next((x for x in choices if budget.of(problem, operands, x).fits), None)) is None:
         return None
@@ -30,6 +43,18 @@ def choose(problem: Problem, operands: Operands, device: Device) -> BackwardTile
         return tiles
     linear = problem.softcap is None and problem.scale is not None and problem.scale > 0
     return replace(tiles, folds_shift=linear, folds_delta=not problem.dropout_rate)
+
+
+def _short_choices(problem: Problem, operands: Operands) -> Iterator[ShortTiles]:
+    geometry, gradients = problem.geometry, problem.gradients
+    lengths = (geometry.query_length, geometry.key_length)
+    if max(lengths) > QUERIES or geometry.group > 1 or gradients & {"scale", "alibi_slopes"}:
+        return
+    whole_bias = operands.bias is not None and operands.bias.shape[2:] == lengths
+    if "bias" in gradients and (problem.reproducible_grad or not whole_bias):
+        return
+    for teams, slots in ((4, 2), (3, 2), (4, 1), (3, 1), (2, 2), (2, 1)):
+        yield ShortTiles(pl.cdiv(geometry.key_length, DEPTH) * DEPTH, teams, slots)
 
 
 def _choices(problem: Problem, operands: Operands, device: Device) -> Iterator[BackwardTiles]:

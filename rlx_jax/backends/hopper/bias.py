@@ -51,7 +51,7 @@ def load(
 ) -> None:
     """`place` is the batch row, the head, the block of queries and the block of keys."""
     batch, head, query_block, key_block = place
-    source = plane(problem, refs.bias, batch, head)
+    source = Head.of_matrices(refs.bias, *plane(problem, refs, batch, head))
     ByCopyEngine().start([Load(block, source, query_block, key_block * block.shape[1])], barrier)
 
 
@@ -60,6 +60,7 @@ def staging_type(consumers: int, queries: int) -> Any:
     return swizzled.scratch(shape, jnp.float32)
 
 
-def plane(problem: Problem, ref: Ref, batch: Array, head: Integer) -> Head:
-    assert problem.bias_rows is not None
-    return Head.of_matrices(ref, problem.bias_rows(batch), head if ref.shape[1] > 1 else 0)
+def plane(problem: Problem, refs: Operands, batch: Array, head: Integer) -> tuple[Integer, Integer]:
+    """Indices into the bias's first two axes."""
+    assert problem.bias_rows is not None and refs.bias is not None
+    return problem.bias_rows(batch), head if refs.bias.shape[1] > 1 else 0

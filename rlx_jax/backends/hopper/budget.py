@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import backward_memory, bias, forward_memory, transfers
+from rlx_jax.backends.hopper import backward_memory, bias, forward_memory, short_kernel, transfers
 from rlx_jax.backends.hopper.intrinsics import STRIP
 from rlx_jax.backends.hopper.matmul import DEPTH
 from rlx_jax.backends.hopper.tiles import (
@@ -16,6 +16,8 @@ from rlx_jax.backends.hopper.tiles import (
     BackwardTiles,
     ForwardTiles,
     Registers,
+    ShortTiles,
+    Tiles,
     allotment,
     registers_at_launch,
 )
@@ -42,19 +44,25 @@ class Budget(NamedTuple):
         )
 
 
-def of(problem: Problem, operands: Operands, tiles: ForwardTiles | BackwardTiles) -> Budget:
+def of(problem: Problem, operands: Operands, tiles: Tiles) -> Budget:
     allotted = allotment(tiles, transfers.for_geometry(problem.geometry).by_threads).consumer
     if isinstance(tiles, ForwardTiles):
         scratch: Any = forward_memory.Shared.types(problem, operands, tiles)
         registers = _forward_registers(problem, operands, tiles.keys)
         return Budget(registers, allotted, tiles.teams * _bytes(scratch))
+    if isinstance(tiles, ShortTiles):
+        scratch = short_kernel.Shared.types(problem, operands, tiles)
+        return Budget(
+            _short_registers(problem, operands, tiles), allotted, tiles.teams * _bytes(scratch)
+        )
     scratch = backward_memory.Shared.types(problem, operands, tiles)
     return Budget(_backward_registers(problem, tiles), allotted, _bytes(scratch))
 
 
-def launches(problem: Problem, tiles: ForwardTiles) -> bool:
+def launches(problem: Problem, tiles: ForwardTiles | ShortTiles) -> bool:
     """The assembler holds each single matmul to the registers that a block starts with."""
-    widest = accumulator(max(problem.geometry.value_dim, tiles.keys)) + _operand(DEPTH)
+    dim = problem.geometry.head_dim if isinstance(tiles, ShortTiles) else 0
+    widest = accumulator(max(dim, problem.geometry.value_dim, tiles.keys)) + _operand(DEPTH)
     return widest + _BOOKKEEPING_REGISTERS <= registers_at_launch(
         tiles.teams * (tiles.consumers + 1)
     )
@@ -74,6 +82,14 @@ def _backward_registers(problem: Problem, tiles: BackwardTiles) -> int:
     gradients //= CONSUMERS if tiles.shares_keys else 1
     scores = accumulator(columns) * (1 if tiles.registers == Registers.LEAN else 2)
     return gradients + scores + _operand(columns) + _BOOKKEEPING_REGISTERS
+
+
+def _short_registers(problem: Problem, operands: Operands, tiles: ShortTiles) -> int:
+    """The scores and their gradient or else one result, beside the sum for a bias."""
+    geometry, scores = problem.geometry, accumulator(tiles.keys)
+    working = scores * (2 + bool(has_extras(operands) or problem.softcap)) + _operand(tiles.keys)
+    result = accumulator(max(geometry.head_dim, geometry.value_dim)) * 3 // 2
+    return max(working, result) + scores * ("bias" in problem.gradients) + _BOOKKEEPING_REGISTERS
 
 
 def has_extras(operands: Operands) -> bool:

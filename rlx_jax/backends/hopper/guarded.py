@@ -89,8 +89,10 @@ def gather(ref: Ref, indices: Sequence[Array], first_column: Integer = 0, width:
     return gather_rows(ref, indices, jnp.int32(first_column), jnp.int32(ref.shape[-1]))
 
 
-def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> None:
-    """Writes `values` from `corner` on, as far as the array goes."""
+def store(
+    ref: Ref, corner: Sequence[Integer], values: Array, layout: Any, add: bool = False
+) -> None:
+    """Writes `values` from `corner` on, as far as the array goes, or atomically adds float32."""
     aligned = ref.shape[-1] % 8 == values.shape[-1] % 32 == 0
     widens = layout == TILE and ref.dtype.itemsize == 2 and aligned
 
@@ -100,9 +102,10 @@ def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> No
     def store_window(_: Any, memory: Any, corner: list[Any], ends: list[Any], values: Any) -> None:
         values = _in_long_runs(values) if widens else values
         window, elements = _Window(memory, values.layout, values.shape), iter(scalars(values))
-        word = ir.IntegerType.get_signless(min(window.bits, 64))
-        count, kind = window.bits // word.width, _REGISTER_KINDS[word.width]
-        operands = ".b{} [$0], $2;" if count == 1 else ".v2.b{} [$0], {{$2, $3}};"
+        word = ir.F32Type.get() if add else ir.IntegerType.get_signless(min(window.bits, 64))
+        count, kind = window.bits // word.width, "f" if add else _REGISTER_KINDS[word.width]
+        operation = "red.global.add{}.f32" if add else f"st.global{{}}.b{word.width}"
+        operation = operation.format("" if count == 1 else ".v2")
         for address, inside in window.accesses(corner, ends):
             run = [next(elements) for _ in range(window.together)]
             words = vector.from_elements(window.access_type, run)
@@ -110,7 +113,7 @@ def store(ref: Ref, corner: Sequence[Integer], values: Array, layout: Any) -> No
             llvm.inline_asm(
                 ir.Type.parse("!llvm.void"),
                 [address, inside, *(vector.extract(words, [], [i]) for i in range(count))],
-                "@$1 st.global" + operands.format(word.width),
+                f"@$1 {operation} [$0], {'$2' if count == 1 else '{$2, $3}'};",
                 "l,b" + f",{kind}" * count,
                 has_side_effects=True,
             )

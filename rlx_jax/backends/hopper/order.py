@@ -95,6 +95,13 @@ def backward_order(
     return order.balanced(cores) if _uneven(problem, operands) else order
 
 
+def short_order(problem: Problem, operands: Operands) -> TileOrder:
+    geometry = problem.geometry
+    return TileOrder(
+        geometry.batch, geometry.num_heads, 1, batch_first=_shares_bias(problem, operands)
+    )
+
+
 def _shares_bias(problem: Problem, operands: Operands) -> bool:
     bias = operands.bias
     return bias is not None and bias.shape[0] < problem.geometry.batch and min(bias.shape[1:3]) > 1

@@ -1,7 +1,7 @@
 """Adds up the gradient of the scores, in float32, into those of the bias and of ALiBi's slopes.
 
-A bias that varies over the queries has sums of its own shape. Otherwise each head has sums *by key*,
-with a row for each column of a strip, which XLA then reduces.
+A bias that varies over the queries has sums of its own shape. Otherwise each head has sums
+*by key*, with a row for each column of a strip, which XLA then reduces.
 """
 
 import math
@@ -87,7 +87,8 @@ class ScoreSums(NamedTuple):
             return self._add_by_key(passed.bias_sums, scores, d_logits)
         finished = kernel.finished(self.tile, step)
         self._advance(divide_up(finished + 1, group) * group, finished)
-        target = bias.plane(kernel.problem, passed.bias_sums, scores.batch, scores.head)
+        plane = bias.plane(kernel.problem, kernel.operands, scores.batch, scores.head)
+        target = Head.of_matrices(passed.bias_sums, *plane)
         return self._add(target, scores, block, d_logits)
 
     def close(self) -> None:

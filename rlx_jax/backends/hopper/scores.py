@@ -145,7 +145,7 @@ class Scores:
         self,
         logits: score.Logits,
         block: Array,
-        full: Array,
+        full: Array | None,
         adjust: Callable[[score.Logits], score.Logits] = lambda logits: logits,
     ) -> score.Logits:
         """Unless the block is `full`, applies `adjust` and tests each element."""
@@ -153,7 +153,9 @@ class Scores:
         def mask() -> Array:
             return adjust(logits).masked(self._visible(block)).values
 
-        return logits._replace(values=lax.cond(full, lambda: logits.values, mask))
+        return logits._replace(
+            values=mask() if full is None else lax.cond(full, lambda: logits.values, mask)
+        )
 
     def kept(self, block: Array) -> Array | None:
         """Which weights survive dropout."""

@@ -141,6 +141,22 @@ class BackwardTiles:
         return f"backward: {shape}, {self.stages} stages, dQ {self.sums.value}"
 
 
+@dataclass(frozen=True)
+class ShortTiles:
+    """A whole head going backward, in one warpgroup."""
+
+    keys: int
+    teams: int
+    slots: int  # Heads in flight for each team.
+    consumers = 1
+
+    def __str__(self) -> str:
+        return f"backward: heads of {self.keys} keys, {self.teams} warpgroups, {self.slots} stages"
+
+
+type Tiles = ForwardTiles | BackwardTiles | ShortTiles
+
+
 class Allotment(NamedTuple):
     """The registers of a thread in each role, out of those that a block is launched with."""
 
@@ -153,11 +169,11 @@ def registers_at_launch(warpgroups: int) -> int:
     return min(_REGISTER_FILE // (128 * warpgroups) // 8 * 8, _MOST_REGISTERS)
 
 
-def allotment(tiles: ForwardTiles | BackwardTiles, loads_by_threads: bool) -> Allotment:
+def allotment(tiles: Tiles, loads_by_threads: bool) -> Allotment:
     if isinstance(tiles, BackwardTiles) and tiles.query_apart:
         return Allotment(184, 80, 64) if loads_by_threads else Allotment(192, 32, 96)
     consumers, teams = (
-        (tiles.consumers, tiles.teams) if isinstance(tiles, ForwardTiles) else (CONSUMERS, 1)
+        (CONSUMERS, 1) if isinstance(tiles, BackwardTiles) else (tiles.consumers, tiles.teams)
     )
     total = registers_at_launch(teams * (consumers + 1)) * (consumers + 1)
     least_for_producer = 80 if loads_by_threads else 24
