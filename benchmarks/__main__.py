@@ -40,10 +40,11 @@ def main(command_line: list[str]) -> int:
     _record(_events(cases, arguments, device), cases, run, arguments.output)
     print(markdown(run), flush=True)
 
-    from benchmarks.plot import write_plot  # Late, since matplotlib is slow to import.
+    from benchmarks import plot  # Late, since matplotlib is slow to import.
 
-    write_plot(run, arguments.output / "results.png")
-    print(f"\nWrote results.md, results.json and results.png in {arguments.output}")
+    plot.write_plot(run, arguments.output / "results.png")
+    plot.write_speed_ups(run, arguments.output / "speed_ups.png")
+    print(f"\nWrote results.md, results.json and two plots in {arguments.output}")
     return any(result.status != "ok" for result in run.results if result.contender == OURS)
 
 

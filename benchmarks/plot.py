@@ -1,4 +1,4 @@
-"""Plots a run: a panel for each quantity, a line for each row, a mark for each contender."""
+"""Plots a run."""
 
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _STYLES[OURS]["fillstyle"] = "full"
 
 
 def write_plot(run: Run, path: Path) -> None:
+    """A panel for each quantity, a line for each row, a mark for each contender."""
     rows = run.rows()
     figure = Figure(figsize=(16, 1.6 + 0.25 * len(rows)), layout="constrained")
     panels = figure.subplots(1, len(_PANELS), sharey=True)
@@ -41,4 +42,23 @@ def write_plot(run: Run, path: Path) -> None:
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.suptitle(f"{run.device}, JAX {run.versions['jax']}")
+    figure.savefig(path, dpi=100)
+
+
+def write_speed_ups(run: Run, path: Path) -> None:
+    """One pair of bars for each workload."""
+    names = list(dict.fromkeys(row.name for row in run.rows()))
+    figure = Figure(figsize=(2 + 0.42 * len(names), 4), layout="constrained")
+    panel = figure.subplots()
+    for pass_name, shift in (("forward", -0.2), ("train", 0.2)):
+        rows = [row for row in run.rows() if row.pass_name == pass_name]
+        bars = {names.index(row.name) + shift: row.speed_up - 1 for row in rows if row.speed_up}
+        panel.bar([*bars], [*bars.values()], width=0.4, bottom=1, label=pass_name)
+    panel.axhline(1, color="black", linewidth=0.8)
+    panel.set_yscale("log", base=2)
+    panel.yaxis.set_major_formatter("{x:g}")
+    panel.set_xticks(range(len(names)), names, rotation=45, ha="right")
+    panel.set(title=f"Speed-up over the fastest JAX peer, {run.device}")
+    panel.grid(axis="y", alpha=0.3)
+    panel.legend()
     figure.savefig(path, dpi=100)

@@ -69,6 +69,12 @@ def visible_band(problem: Problem, operands: Operands, batch: Any) -> Band:
     )
 
 
+def has_empty_rows(problem: Problem) -> bool:
+    """Whether the window and a constant offset leave some query with no key."""
+    band = visible_band(problem, Operands(()), None)
+    return any(start >= stop for start, stop in map(band.diagonals, (0, band.rows - 1)))
+
+
 def query_bounds(problem: Problem, operands: Operands) -> Interval:
     """The keys that the band leaves each query, as two arrays `[batch, queries]`."""
     shape = problem.geometry.batch, problem.geometry.query_length

@@ -10,7 +10,7 @@ from jax import Array
 
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.core.integers import Integer, divide_up
-from rlx_jax.core.mask import query_bounds, visible_band
+from rlx_jax.core.mask import has_empty_rows, query_bounds
 from rlx_jax.core.schedule import (
     Blocks,
     bounds_blocks,
@@ -129,7 +129,4 @@ def depends_on_data(operands: Operands) -> bool:
 
 def may_be_empty(problem: Problem, operands: Operands) -> bool:
     """Whether some query may see no key."""
-    if depends_on_data(operands):
-        return True
-    band = visible_band(problem, operands, None)
-    return any(start >= stop for start, stop in map(band.diagonals, (0, band.rows - 1)))
+    return depends_on_data(operands) or has_empty_rows(problem)

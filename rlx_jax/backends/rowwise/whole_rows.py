@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax.core import softmax
-from rlx_jax.core.mask import visible_band
+from rlx_jax.core.mask import has_empty_rows
 from rlx_jax.core.score import Logits
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
@@ -31,7 +31,5 @@ def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
 
 
 def may_have_empty_rows(problem: Problem, operands: Operands) -> bool:
-    if any(array is not None for array in operands[1:]):  # Any array beside Q, K and V.
-        return True
-    band = visible_band(problem, operands, None)
-    return any(start >= stop for start, stop in map(band.diagonals, (0, band.rows - 1)))
+    """Any array beside Q, K and V may hide keys."""
+    return any(array is not None for array in operands[1:]) or has_empty_rows(problem)
