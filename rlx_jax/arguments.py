@@ -63,10 +63,17 @@ def describe(
 ) -> tuple[Problem, Operands]:
     geometry = storage.geometry
     bias, mask = _score_shaped("bias", bias, geometry), _score_shaped("mask", mask, geometry)
+    problem = _problem(geometry, bias, mask, options)
+    return problem, _operands(problem, storage.qkv, bias, mask, options)
+
+
+def _problem(
+    geometry: Geometry, bias: Array | None, mask: Array | None, options: Options
+) -> Problem:
     scale = options.get("scale")
     scale = geometry.head_dim**-0.5 if scale is None else scale
     offset = options.get("query_offset", 0)
-    problem = Problem(
+    return Problem(
         geometry,
         scale=float(scale) if isinstance(scale, numbers.Real) else None,
         window=_window(options),
@@ -81,6 +88,16 @@ def describe(
         return_residual=_flag(options, "return_residual"),
     )
 
+
+def _operands(
+    problem: Problem,
+    qkv: tuple[Array, ...],
+    bias: Array | None,
+    mask: Array | None,
+    options: Options,
+) -> Operands:
+    geometry, offset = problem.geometry, options.get("query_offset", 0)
+
     def distances(name: str, value: Any) -> Array | None:
         if value is None:
             return None
@@ -93,11 +110,12 @@ def describe(
     query_segments, key_segments = indices.narrow_ids(*ids) if ids else (None, None)
     traced_offset = None if isinstance(offset, numbers.Integral) else offset
     offsets = distances("query_offset", traced_offset)
-    return problem, Operands(
-        storage.qkv,
+    traced_scale = options.get("scale") if problem.scale is None else None
+    return Operands(
+        qkv,
         bias,
         mask,
-        scale=_reals("scale", scale if problem.scale is None else None, (), "a scalar", problem),
+        scale=_reals("scale", traced_scale, (), "a scalar", problem),
         query_lengths=distances("query_seq_lengths", options.get("query_seq_lengths")),
         key_lengths=distances("key_value_seq_lengths", options.get("key_value_seq_lengths")),
         query_offset=None if offsets is None else offsets.clip(-FARTHEST, FARTHEST),

@@ -37,12 +37,12 @@ def check_range(name: str, array: Indices, low: int, high: int, meaning: str) ->
         raise ValueError(f"{name} must lie from {low} to {high} ({meaning}), got {outside[0]}")
 
 
-def check_sizes(**sizes: Any) -> None:
+def check_optional_sizes(**sizes: Any) -> None:
     """Those that are None are left to their defaults."""
-    require_sizes(**{name: size for name, size in sizes.items() if size is not None})
+    check_sizes(**{name: size for name, size in sizes.items() if size is not None})
 
 
-def require_sizes(least: int = 1, /, **sizes: Any) -> None:
+def check_sizes(least: int = 1, /, **sizes: Any) -> None:
     for name, size in sizes.items():
         is_known = not is_traced(size) and not np.ndim(size)
         if not (is_known and is_host_integers(np.asarray(size)) and size >= least):

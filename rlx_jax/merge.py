@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rlx_jax.layout.geometry import AxisOrder
+from rlx_jax.storage import check_layout
 
 
 @jax.jit(static_argnames="layout")
@@ -28,8 +29,7 @@ def merge_attention(
         residuals: Their `[B,Sq,H]` residuals, likewise.
         layout: "BHSD" if the outputs are `[B,H,Sq,D]`. As in attention, the default is "BSHD".
     """
-    if layout not in (None, "BSHD", "BHSD"):
-        raise ValueError(f"layout must be 'BSHD' or 'BHSD', got {layout!r}")
+    check_layout(layout)
     outputs, residuals = _stacked("outputs", outputs), _stacked("residuals", residuals)
     if len(outputs) != len(residuals):
         raise ValueError(f"got {len(outputs)} outputs but {len(residuals)} residuals")

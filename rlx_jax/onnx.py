@@ -216,7 +216,8 @@ def _check_ranks(query: Array, key: Array, value: Array, attributes: Attributes)
 def _check_attributes(attributes: Attributes) -> None:
     if indices.is_traced(attributes):
         raise ValueError("ONNX attributes must be Python numbers; make them static in jit")
-    indices.check_sizes(**{name: attributes.get(name) for name in ("q_num_heads", "kv_num_heads")})
+    heads = {name: attributes.get(name) for name in ("q_num_heads", "kv_num_heads")}
+    indices.check_optional_sizes(**heads)
     for name, allowed in {
         "is_causal": (0, 1),
         "qk_matmul_output_mode": (_SCALED, _CAPPED, _BIASED, _WEIGHTS),

@@ -106,7 +106,7 @@ def offsets_to_lengths(offsets: ArrayLike) -> Int32[Array, " sequences"]:
 
 def offsets_to_segment_ids(offsets: ArrayLike, total: int) -> Int32[Array, " total"]:
     """The sequence of each of `total` tokens, and `N` for those after the last offset."""
-    indices.require_sizes(0, total=total)
+    indices.check_sizes(0, total=total)
     offsets = _inside(_checked_offsets("offsets", offsets, total), total)
     tokens = jnp.arange(total, dtype=jnp.int32)
     # On a GPU the first is one kernel, and the second one for every two halvings.
@@ -117,7 +117,7 @@ def offsets_to_segment_ids(offsets: ArrayLike, total: int) -> Int32[Array, " tot
 def segment_ids_to_offsets(segment_ids: ArrayLike, count: int) -> Int32[Array, " count+1"]:
     """The offsets of `count` sequences from ascending ids. Ids from `count` on are padding."""
     ids = indices.integers("segment_ids", segment_ids, "[T]", (None,))
-    indices.require_sizes(count=count)
+    indices.check_sizes(count=count)
     if not indices.is_traced(ids) and ((ids[1:] < ids[:-1]).any() or (ids < 0).any()):
         raise ValueError(f"segment_ids must ascend and not be negative, got {ids}; sort the tokens")
     return jnp.searchsorted(indices.narrow_distances(ids), jnp.arange(count + 1, dtype=jnp.int32))
@@ -128,7 +128,7 @@ def pad(tokens: ArrayLike, offsets: ArrayLike, length: int) -> Shaped[Array, "N 
     tokens = jnp.asarray(tokens)
     if not tokens.ndim:
         raise ValueError("tokens must be [T,...], got a scalar")
-    indices.require_sizes(0, length=length)
+    indices.check_sizes(0, length=length)
     offsets = _checked_offsets("offsets", offsets, len(tokens))
     lengths = offsets[1:] - offsets[:-1]
     indices.check_range("each sequence's length", lengths, 0, length, "the padded length")
@@ -149,7 +149,7 @@ def unpad(
         raise ValueError(f"padded must be [N,S,...], got {padded.shape}")
     count, length = padded.shape[:2]
     total = count * length if total is None else total
-    indices.require_sizes(0, total=total)
+    indices.check_sizes(0, total=total)
     lengths = indices.integers("lengths", lengths, "[N]", (count,))
     indices.check_range("lengths", lengths, 0, length, "the padded length")
     indices.check_range("the sum of lengths", lengths.sum(keepdims=True), 0, total, "total")

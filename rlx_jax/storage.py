@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.indices import check_sizes
+from rlx_jax.indices import check_optional_sizes
 from rlx_jax.layout import Geometry
 from rlx_jax.layout.geometry import AxisOrder
 
@@ -25,7 +25,8 @@ def separate_storage(
 ) -> Storage:
     seen = f"query {query.shape}, key {key.shape} and value {value.shape}"
     _check_dtypes(query=query, key=key, value=value)
-    _check_layout_and_heads(layout, num_heads=num_heads)
+    check_layout(layout)
+    check_optional_sizes(num_heads=num_heads)
     if not all(2 <= array.ndim <= 4 for array in (query, key, value)):
         raise ValueError(
             f"query, key and value must be [B,S,H,D] or [S,H,D], got {seen}; "
@@ -50,7 +51,8 @@ def packed_storage(
     qkv: Array, layout: AxisOrder | None, num_heads: int | None, num_kv_heads: int | None
 ) -> Storage:
     _check_dtypes(qkv=qkv)
-    _check_layout_and_heads(layout, num_heads=num_heads, num_kv_heads=num_kv_heads)
+    check_layout(layout)
+    check_optional_sizes(num_heads=num_heads, num_kv_heads=num_kv_heads)
     if layout == "BHSD":
         raise ValueError(f"packed qkv {qkv.shape} has its sequence before its heads; drop layout")
     flat = num_heads is not None and qkv.ndim in (2, 3)
@@ -75,7 +77,8 @@ def as_batch_sequence_heads(
     query: Array, layout: AxisOrder | None, num_heads: int | None
 ) -> tuple[Array, Callable[[Array], Array]]:
     """A batched query as `[B,S,H,D]`, and the function that stores an output as it was stored."""
-    _check_layout_and_heads(layout, num_heads=num_heads)
+    check_layout(layout)
+    check_optional_sizes(num_heads=num_heads)
     if query.ndim == 3 and num_heads and layout != "BHSD" and query.shape[2] % num_heads == 0:
         split = query.reshape(*query.shape[:2], num_heads, query.shape[2] // num_heads)
         return split, lambda output: lax.collapse(output, 2)
@@ -180,10 +183,9 @@ def _check_heads(heads: int, kv_heads: int, dim: int, seen: str) -> None:
         )
 
 
-def _check_layout_and_heads(layout: AxisOrder | None, **counts: int | None) -> None:
+def check_layout(layout: AxisOrder | None) -> None:
     if layout not in (None, "BSHD", "BHSD"):
         raise ValueError(f"layout must be 'BSHD' or 'BHSD', got {layout!r}")
-    check_sizes(**counts)
 
 
 def _check_dtypes(**arrays: Array) -> None:

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from rlx_jax import indices
-from rlx_jax.cache.base import Cache, checked_storage, empty_storage, initial_state, scatter
+from rlx_jax.cache.arrays import checked_storage, empty_storage, initial_state, scatter
+from rlx_jax.cache.base import Cache
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +30,7 @@ class KVCache(Cache):
         value_dim: int | None = None,
     ) -> Self:
         """An empty cache for `batch` sequences of up to `capacity` tokens."""
-        indices.require_sizes(batch=batch, capacity=capacity)
+        indices.check_sizes(batch=batch, capacity=capacity)
         storage = empty_storage((batch, capacity), num_kv_heads, head_dim, value_dim, dtype)
         return cls.from_arrays(*storage, np.zeros(batch, np.int32))
 

@@ -12,8 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Int32
 
 from rlx_jax import indices
-from rlx_jax.cache.base import (
-    Cache,
+from rlx_jax.cache.arrays import (
     checked_storage,
     empty_storage,
     initial_state,
@@ -21,6 +20,7 @@ from rlx_jax.cache.base import (
     scatter,
     scatter_steps,
 )
+from rlx_jax.cache.base import Cache
 from rlx_jax.core import pages
 from rlx_jax.core.integers import divide_up
 
@@ -56,10 +56,10 @@ class PagedKVCache(Cache):
         value_dim: int | None = None,
     ) -> Self:
         """An empty cache that takes and frees pages itself. By default all sequences can fill."""
-        indices.require_sizes(batch=batch, capacity=capacity, page_size=page_size)
+        indices.check_sizes(batch=batch, capacity=capacity, page_size=page_size)
         entries = divide_up(int(capacity), int(page_size))
         num_pages = batch * entries if num_pages is None else num_pages
-        indices.require_sizes(num_pages=num_pages)
+        indices.check_sizes(num_pages=num_pages)
         storage = empty_storage((num_pages, page_size), num_kv_heads, head_dim, value_dim, dtype)
         table, lengths = np.full((batch, entries), NO_PAGE), np.zeros(batch, np.int32)
         return replace(
@@ -80,7 +80,7 @@ class PagedKVCache(Cache):
         key, value = checked_storage(key, value, "[num_pages,page_size,Hkv,D]")
         table = indices.integers("page_table", page_table, "[B,entries]", (None, None))
         (batch, entries), (num_pages, page_size) = table.shape, key.shape[:2]
-        indices.require_sizes(**{"each axis of page_table": min(batch, entries)})
+        indices.check_sizes(**{"each axis of page_table": min(batch, entries)})
         indices.check_range("page_table", table, NO_PAGE, num_pages - 1, "the pool's last page")
         state = initial_state(lengths, batch, entries * page_size)
         if not indices.is_traced((table, lengths)):
