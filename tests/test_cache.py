@@ -1,6 +1,5 @@
 """Both caches against the oracle on the whole sequences, and what happens when they run out."""
 
-import pathlib
 import re
 from dataclasses import replace
 from functools import partial
@@ -158,14 +157,6 @@ def test_a_donated_step_holds_no_copy_of_the_cache(kind):
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes >= 4 * cache.key.size
     assert memory.temp_size_in_bytes < cache.key.size / 20
-
-
-def test_the_examples_in_the_docs_run():
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "serving.md").read_text()
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["cache"].lengths.tolist() == [6, 4]
-    assert names["output"].shape == (2, 1, 4, 64)
 
 
 @both

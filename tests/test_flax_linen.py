@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from flax import linen
 
-import rlx_jax
 from rlx_jax.flax import attention_fn
 from tests.support.quick import quick_compilation  # noqa: F401
 
@@ -93,29 +92,6 @@ def test_linen_decodes():
     for index in range(S):
         output, state = step(variables | state, X[:, index, None])
         assert_close(output[:, 0], expected[:, index])
-
-
-class FusedAttention(linen.Module):
-    """The Linen recipe of docs/flax.md."""
-
-    num_heads: int
-
-    @linen.compact
-    def __call__(self, inputs, **options):
-        features = inputs.shape[-1]
-        heads = (3, self.num_heads, features // self.num_heads)
-        qkv = linen.DenseGeneral(heads, name="qkv")(inputs)
-        attended = rlx_jax.packed_attention(qkv, **options)
-        return linen.DenseGeneral(features, axis=(-2, -1), name="out")(attended)
-
-
-def test_the_linen_recipe_takes_over_trained_parameters():
-    trained = parameters()
-    parts = (trained[name] for name in ("query", "key", "value"))
-    qkv = jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=-3), *parts)
-    output = jax.jit(FusedAttention(H).apply)({"params": {"qkv": qkv, "out": trained["out"]}}, X)
-    expected = jax.jit(linen.MultiHeadDotProductAttention(H).apply)({"params": trained}, X)
-    assert_close(output, expected)
 
 
 BAD = {

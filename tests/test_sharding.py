@@ -2,11 +2,7 @@
 
 import dataclasses
 import functools
-import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +17,7 @@ from tests.multi_device.support import AUTO, EXPLICIT, attend, both_passes, plac
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import HOPPER, XLA
 from tests.support.calls import random_call
+from tests.support.processes import assert_succeed, python
 from tests.support.quick import quick_compilation  # noqa: F401
 from tests.test_fuse import equations
 from tests.test_transforms import assert_close, normal
@@ -29,32 +26,17 @@ NAMES = ("query", "key", "value")
 attend_on_ring = functools.partial(ring_attention, axis_name="ring")
 
 
-def python(*arguments, devices):
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    # Compiling takes nearly all the time.
-    settings["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    root = Path(__file__).parents[1]
-    return subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | settings, cwd=root)
-
-
-def assert_succeed(*processes):
-    try:
-        assert not any(process.wait(timeout=500) for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def test_on_eight_devices():
+def test_on_eight_devices(pytestconfig):
     paths = ("tests/multi_device/meshes.py", "tests/multi_device/ring.py")
-    assert_succeed(python("pytest", "-q", "-p", "no:cacheprovider", *paths, devices=8))
+    options = ("-q", "-p", "no:cacheprovider", "-m", pytestconfig.option.markexpr)
+    assert_succeed(python("-m", "pytest", *options, *paths, devices=8))
 
 
 def test_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     module = "tests.multi_device.two_processes"
-    assert_succeed(*(python(module, coordinator, index, devices=1) for index in "01"))
+    assert_succeed(*(python("-m", module, coordinator, index) for index in "01"))
 
 
 def work(size, length, **options):

@@ -1,0 +1,34 @@
+"""The Python blocks of each page of the manual, run in order as one program on the CPU."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests.support.processes import assert_succeed, python
+from tests.support.quick import quick_compilation  # noqa: F401
+
+# The pages need NNX, which lags behind new versions of JAX. So CI runs them on its oldest.
+pytest.importorskip("flax.nnx", exc_type=ImportError)
+ROOT = Path(__file__).parents[1]
+
+
+def program(page):
+    """The page with all but its Python blanked, so that a traceback gives the page's lines."""
+    parts = re.split(r"(?<=```python\n)(.*?)(?=```)", page.read_text("utf-8"), flags=re.DOTALL)
+    return "".join(x if index % 2 else "\n" * x.count("\n") for index, x in enumerate(parts))
+
+
+PAGES = [x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if program(x).strip()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_page_runs(page, tmp_path, monkeypatch):
+    source = program(page)
+    if "jax_num_cpu_devices" in source:  # That can be set only before JAX starts.
+        assert_succeed(python("-c", source))
+        return
+    monkeypatch.chdir(tmp_path)
+    with jax.default_device("cpu"):
+        exec(compile(source, page, "exec"), {"__name__": "__main__"})
