@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "tpu_suite: runs under --tpu-suite, in the TPU interpreter")
+    config.addinivalue_line("markers", "any_jax: checks our own logic, so one JAX version suffices")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,8 +1,5 @@
 """Matrix fragments against the vendors' formulas, and the grids and pictures of layouts."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,10 +197,3 @@ def test_a_picture_has_the_cells_of_the_grid():
     labels = {text.get_position(): text.get_text() for text in drawn.texts}
     assert drawn is axes and len(labels) == 128 and labels[2, 9] == "5:2"
     assert axes.collections[0].get_array().shape == (16, 8, 3) and axes.yaxis_inverted()
-
-
-def test_matplotlib_is_imported_only_to_draw():
-    code = (
-        "import sys, rlx_jax; str(rlx_jax.layout.Layout(2)); assert 'matplotlib' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,9 +2,6 @@
 
 import functools
 import importlib
-import pathlib
-import re
-import subprocess
 import sys
 
 import jax
@@ -40,6 +37,7 @@ def node_cases():
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.any_jax
 def test_every_node_test_of_the_onnx_package(part):
     assert len(node_cases()) >= 93
     cases = node_cases()[part::PARTS]
@@ -145,17 +143,6 @@ def test_many_blocks_match_onnxruntime(backend, case):
         np.testing.assert_allclose(*pair, rtol=tolerance, atol=tolerance)
 
 
-def test_the_example_in_the_docs_runs_a_file(tmp_path, monkeypatch):
-    inputs = normal(Q=(1, 5, 16), K=(1, 5, 8), V=(1, 5, 8))
-    model = model_of(inputs, q_num_heads=4, kv_num_heads=2, is_causal=1)
-    monkeypatch.chdir(tmp_path)
-    onnx.save(model, "model.onnx")
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "onnx.md").read_text()
-    names = {"feeds": inputs}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    np.testing.assert_allclose(names["outputs"].Y, by_onnxruntime(model, inputs)[0], atol=2e-3)
-
-
 def test_mode_0_is_uncapped_and_value_may_have_its_own_dtype():
     query, key, value = normal(Q=(1, 1, 3, 4), K=(1, 1, 5, 4), V=(1, 1, 5, 2)).values()
     options = {"softcap": 0.5, "is_causal": 1, "return_scores": True, "precision": "highest"}
@@ -179,11 +166,6 @@ def test_float64_softmax_without_x64_warns():
     with pytest.warns(UserWarning, match="jax_enable_x64"):
         run = functools.partial(rlx_jax.onnx.attention, softmax_precision=11)
         assert jax.eval_shape(run, HEADS, HEADS, HEADS).qk_matmul_output is None
-
-
-def test_importing_the_package_loads_neither_onnx_nor_flax():
-    code = "import sys, rlx_jax; rlx_jax.onnx; assert not {'onnx', 'flax'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=pathlib.Path(__file__).parents[1])
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def test_oracle_gradients_match_finite_differences():
 
 
 @pytest.mark.parametrize("fault", ["NaN", "one row", "one percent", "rounded residual"])
+@pytest.mark.any_jax
 def test_accuracy_rule_catches(fault):
     call = random_call(return_residual=True)
     exact = accuracy.answers(call)[0].arrays

@@ -110,6 +110,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.any_jax
 def test_options_across_ragged_tiles(small_tiles, case):
     assert_matches_reference(*describe(**CASES[case]()))
 
@@ -123,6 +124,7 @@ def test_options_across_ragged_tiles(small_tiles, case):
     ],
     ids=["everything", "first rows see nothing", "last rows see nothing"],
 )
+@pytest.mark.any_jax
 def test_unrolled_strips_of_an_accelerator(monkeypatch, options):
     monkeypatch.setattr(walk, "choose_tiles", lambda *_: Tiles(2, 3, 7, KEYS, unrolled=True))
     assert_matches_reference(*describe(**options), device=H100)

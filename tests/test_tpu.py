@@ -46,10 +46,12 @@ def test_all_options_together():
     TPU.check(random_call(**test_conformance.OPTIONS["all_together"][1]))
 
 
+@pytest.mark.any_jax
 def test_packed_heads_that_end_inside_a_register():
     IN_FULL_TILES.check(random_call(191, batch=1, dim=25, dtype="float32", storage="packed"))
 
 
+@pytest.mark.any_jax
 def test_packed_groups_read_at_an_offset_and_nan_past_the_lengths():
     lengths = {"query_seq_lengths": [130, 0], "key_value_seq_lengths": [140, 7]}
     call = random_call(150, kv_heads=1, dim=128, storage="packed grouped", **lengths)
@@ -59,6 +61,7 @@ def test_packed_groups_read_at_an_offset_and_nan_past_the_lengths():
     TPU.check(call)
 
 
+@pytest.mark.any_jax
 def test_heads_too_many_for_one_block_are_transposed():
     call = random_call(70, batch=1, heads=6, kv_heads=2, dim=200, storage="packed grouped")
     small = dataclasses.replace(tiles.chip(Device("tpu", CHIP)), vmem_capacity_bytes=4 * 2**20)
@@ -67,6 +70,7 @@ def test_heads_too_many_for_one_block_are_transposed():
         IN_FULL_TILES.check(call)
 
 
+@pytest.mark.any_jax
 def test_a_mask_with_holes_and_empty_blocks():
     blocks = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 1]], bool)
     TPU.check(
@@ -82,6 +86,7 @@ def test_segment_ids_that_leave_holes_beside_a_mask():
     TPU.check(random_call(600, heads=1, segment_ids=ids, mask=patches("11QK")))
 
 
+@pytest.mark.any_jax
 def test_ragged_sequences_of_unequal_lengths():
     offsets = np.array([0, 0, 140, 150]), np.array([0, 20, 170, 250])
     arrays = [draw(160, 1, 16), draw(256, 1, 16, seed=1), draw(256, 1, 16, seed=2)]
@@ -118,6 +123,7 @@ def test_caches(page_size, queries, dim):
     assert_like_reference(attend, draw(2, queries, 4, dim), cache)
 
 
+@pytest.mark.any_jax
 def test_a_bias_gradient_for_each_instance_of_a_vmap():
     """The batch then has two axes, and the gradient sums over one of them."""
 

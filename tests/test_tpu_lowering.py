@@ -172,6 +172,7 @@ HOLES = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 1]], bool)
         ({"mask": HOLES.repeat(512, 0).repeat(512, 1)}, 6, 6, 3),
     ],
 )
+@pytest.mark.any_jax
 def test_a_masked_block_costs_neither_a_copy_nor_a_matmul(options, matmuls, copies, query_copies):
     attend = functools.partial(rlx_jax.dot_product_attention, **options)
     work = tpu_work.count(attend, *[array(1, 2048, 1, 128)] * 3)

@@ -71,9 +71,12 @@ CASES = {
         {"is_causal": True, "query_offset": np.array([8, -3])},
     ),
 }
+FIRST, *OTHERS = CASES
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [FIRST, *(pytest.param(x, marks=pytest.mark.any_jax) for x in OTHERS)]
+)
 def test_equals_attention_over_the_whole_sequence(name):
     size, arguments, options = CASES[name]
     compiled = jax.jit(both_passes(on_ring(ring_of(size), **options))).lower(arguments).compile()

@@ -53,7 +53,7 @@ class Backend:
         return 1 << (max(self.tiles - 1, 0) // tiles).bit_length()
 
 
-REFERENCE = Backend("reference", "reference")
+REFERENCE = Backend("reference", "reference", marks=(pytest.mark.any_jax,))
 XLA = Backend("xla", "xla")
 INTERPRETER = Backend("mosaic_gpu_interpreted", "mosaic_gpu", "H100", interpret_gpu)
 # At least two tiles for each of an H100's 132 persistent blocks, and some get more.
