@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from rlx_jax import arguments, dispatch
 from rlx_jax.attention import describe_packed, describe_separate
 from rlx_jax.backends.contract import Strategy
+from rlx_jax.cache.attention import describe_cached
+from rlx_jax.cache.base import Cache
 from rlx_jax.devices import Device
 from rlx_jax.layout import Geometry
 from rlx_jax.options import Options
@@ -61,13 +63,17 @@ def explain(
     device: jax.Device | str | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Says how `dot_product_attention` would run, or `packed_attention` if given one array.
+    """Says how `dot_product_attention` would run, or `packed_attention` if given one array,
+    or `cached_attention` if `key` is a cache.
 
     Any array may be a `jax.ShapeDtypeStruct`. `device` is a JAX device or a name such as "H100",
     which need not be present; the default is the device that JAX would use.
     """
-    if (key is None) != (value is None) or (key is not None and num_kv_heads is not None):
-        raise ValueError("pass query, key and value, or one packed array and any num_kv_heads")
+    cached = isinstance(key, Cache)
+    if (key is None or cached) != (value is None) or (key is not None and num_kv_heads is not None):
+        raise ValueError(
+            "pass query, key and value, query and a cache, or one packed array and any num_kv_heads"
+        )
     settled = arguments.before_tracing(options)
     leaves, tree = jax.tree.flatten((query, key, value, bias, mask, settled))
     abstract = {
@@ -80,6 +86,8 @@ def explain(
         traced = jax.tree.unflatten(tree, (arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
         if key is None:
             call = describe_packed(traced[0], num_kv_heads, *traced[3:])
+        elif cached:
+            call, _ = describe_cached(*traced[:2], *traced[3:])
         else:
             call = describe_separate(*traced)
         problems.append(call.problem)

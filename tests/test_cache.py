@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rlx_jax import KVCache, PagedKVCache, cached_attention, dot_product_attention
+from rlx_jax import KVCache, PagedKVCache, cached_attention, dot_product_attention, explain
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import HOPPER, XLA, on
 from tests.support.calls import normal, random_call, slopes
@@ -79,6 +79,30 @@ def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
         assert not outputs[~real].any()
     assert cache.lengths.tolist() == totals
     assert_accurate({"output": output[None]}, call)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "dim", "dtype"),
+    [(17, 64, "float16"), (18, 96, "bfloat16"), (24, 40, "float32"), (100, 128, "bfloat16")],
+)
+@on(HOPPER)
+def test_pages_of_any_size_are_read_in_place(page_size, dim, dtype, backend):
+    lengths = np.array([1500, 333])
+    rule = {"is_causal": True, "key_value_seq_lengths": lengths, "query_offset": lengths - 2}
+    call = random_call(2, 1500, heads=4, kv_heads=2, dim=dim, dtype=dtype, **rule)
+    cache = PagedKVCache.create(2, 1600, 2, dim, dtype, page_size)
+    cache = replace(cache, key=cache.key * np.nan, value=cache.value * np.nan)
+    cache = cache.append(call.key, call.value, lengths)
+    with backend.context():
+        output = cached_attention(call.query, cache, implementation=backend.implementation)
+        assert_accurate({"output": np.asarray(output)[None]}, call, tensor_float=True)
+
+
+@pytest.mark.parametrize(("dtype", "copies"), [("bfloat16", False), ("float32", True)])
+def test_explain_says_when_pages_are_copied(dtype, copies):
+    cache = jax.eval_shape(lambda: PagedKVCache.create(8, 8192, 8, 128, dtype, 100))
+    plan = explain(jax.ShapeDtypeStruct((8, 1, 32, 128), dtype), cache, device="H100")
+    assert plan.tiles.startswith("decode") and ("pages" in str(plan.copies)) == copies
 
 
 def newest_attend(query, key, value):

@@ -29,6 +29,7 @@ SHAPES = {
     "length_8": case(HOPPER, queries=8, heads=8, dim=32, **RESIDUAL),
     "length_63": case(HOPPER, queries=63, dim=128, **CAUSAL),
     "windows": case(HOPPER, storage="packed", queries=49, batch=70, dim=32, bias=normal("HQK")),
+    "windows_of_64": case(HOPPER, queries=64, dim=72, bias=normal("QK", "bfloat16"), **CAUSAL),
     "windows_float32": case(
         HOPPER, queries=42, keys=30, dim=8, dtype="float32", bias=normal("B1QK")
     ),
@@ -215,6 +216,7 @@ FEW_QUERIES = {
     "several_blocks_of_queries": case(
         HOPPER, queries=21, keys=2100, heads=7, kv_heads=1, dim=256, query_offset=2079, **CAUSAL
     ),
+    "long_mask": case(HOPPER, queries=2, keys=20000, batch=1, kv_heads=1, mask=patches("QK", 256)),
     "float32_head_25": case(HOPPER, queries=3, keys=1500, heads=4, dim=25, dtype="float32"),
     "bias_for_each_query": case(
         HOPPER, queries=5, keys=2000, kv_heads=1, bias=normal("HQ1"), sinks=normal("H"), **RESIDUAL

@@ -1,5 +1,6 @@
 """Attention from the newest positions to everything in a cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
@@ -44,13 +45,12 @@ def cached_attention(
     arguments.check_names(options, CachedOptions)
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be a KVCache or a PagedKVCache, got {type(cache).__name__}")
-    return run_compiled(_attend, (query, cache, bias, mask), (), {"is_causal": True, **options})
+    return run_compiled(_attend, (query, cache, bias, mask), (), options)
 
 
 def _attend(query: Array, cache: Cache, bias: Any, mask: Any, options: Options) -> Any:
-    layout, num_heads = options.pop("layout", None), options.pop("num_heads", None)
-    query, restore = as_batch_sequence_heads(jnp.asarray(query), layout, num_heads)
-    _, problem, operands = _describe(query, cache, bias, mask, options)
+    call, restore = describe_cached(query, cache, bias, mask, options)
+    _, problem, operands = call
     attend = transforms.attend if operands.page_table is None else _attend_paged
 
     def poison(array: Array) -> Array:
@@ -61,7 +61,13 @@ def _attend(query: Array, cache: Cache, bias: Any, mask: Any, options: Options) 
     return restore(output) if residual is None else (restore(output), residual)
 
 
-def _describe(query: Array, cache: Cache, bias: Any, mask: Any, options: Options) -> Call:
+def describe_cached(
+    query: Array, cache: Cache, bias: Any, mask: Any, options: Options
+) -> tuple[Call, Callable[[Array], Array]]:
+    """The call in `[B,S,H,D]`, and what gives its output the query's storage."""
+    options = {"is_causal": True, **options}
+    layout, num_heads = options.pop("layout", None), options.pop("num_heads", None)
+    query, restore = as_batch_sequence_heads(jnp.asarray(query), layout, num_heads)
     # The call is checked against the rows that a page table stands for. They are never built.
     rows = (
         jnp.zeros((cache.batch, cache.capacity, *stored.shape[2:]), stored.dtype)
@@ -78,7 +84,7 @@ def _describe(query: Array, cache: Cache, bias: Any, mask: Any, options: Options
         query_offset=cache.lengths - real.clip(0, width),
         page_table=cache.page_table if isinstance(cache, PagedKVCache) else None,
     )
-    return call._replace(operands=operands)
+    return call._replace(operands=operands), restore
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -12,8 +12,10 @@ from rlx_jax.backends.hopper import (
     forward_kernel,
     forward_rule,
     short_kernel,
+    transfers,
     value_halves,
 )
+from rlx_jax.backends.hopper.buffers import block_type
 from rlx_jax.backends.hopper.tiles import DecodeTiles, ShortTiles
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
@@ -39,7 +41,7 @@ def refusal(problem: Problem, operands: Operands, device: Device) -> str | None:
 def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
     backward_tiles = backward_rule.choose(problem, operands, device)
     copies = {
-        "the pages, whose size is no multiple of 8": not _reads_in_place(operands),
+        "the pages, which have too odd a size": not _reads_in_place(problem, operands),
         "the mask, as int8": operands.mask is not None,
         "backward: the bias's gradient, if asked for, in float32": operands.bias is not None,
         "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,
@@ -51,7 +53,7 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
 
 
 def forward(problem: Problem, operands: Operands, device: Device) -> Result:
-    if not _reads_in_place(operands):
+    if not _reads_in_place(problem, operands):
         operands = pages.gathered(problem, operands)
     tiles = forward_rule.choose(problem, operands, device)
     if isinstance(tiles, DecodeTiles):
@@ -59,9 +61,16 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     return forward_kernel.forward(problem, operands, device, tiles)
 
 
-def _reads_in_place(operands: Operands) -> bool:
-    """Pages must fill whole atoms of the swizzle, which are 8 rows."""
-    return operands.page_table is None or operands.qkv[1].shape[1] % 8 == 0
+def _reads_in_place(problem: Problem, operands: Operands) -> bool:
+    """Threads load eight rows at a time, and TMA whole lines of 128 bytes."""
+    geometry = problem.geometry
+    blocks = (
+        block_type((), 8, dim, geometry.dtype) for dim in (geometry.head_dim, geometry.value_dim)
+    )
+    rows = (
+        8 if transfers.for_geometry(geometry).by_threads else 64 // min(x.shape[-1] for x in blocks)
+    )
+    return operands.page_table is None or operands.qkv[1].shape[1] % rows == 0
 
 
 def backward(

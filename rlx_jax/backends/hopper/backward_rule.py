@@ -50,6 +50,8 @@ def _short_choices(problem: Problem, operands: Operands) -> Iterator[ShortTiles]
     lengths = (geometry.query_length, geometry.key_length)
     if max(lengths) > QUERIES or geometry.group > 1 or gradients & {"scale", "alibi_slopes"}:
         return
+    if max(geometry.head_dim, geometry.value_dim) > 128:
+        return
     whole_bias = operands.bias is not None and operands.bias.shape[2:] == lengths
     if "bias" in gradients and (problem.reproducible_grad or not whole_bias):
         return

@@ -117,8 +117,8 @@ class ByCopyEngine:
                 swizzled.clear_rows(load.block.at[0], valid_rows)
             intrinsics.fence_writes()
             runs = rows // loads[0].source.run_length(rows)
-            for _ in range(runs * self.arrivals(*(load.block for load in loads))):
-                plgpu.barrier_arrive(produced)
+            copies = runs * self.arrivals(*(load.block for load in loads))
+            pl.loop(0, copies, unroll=copies <= 16)(lambda _: plgpu.barrier_arrive(produced))
 
         return lax.cond(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
 
