@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -33,6 +34,20 @@ def step(cache: Cache, query: jax.Array, key: jax.Array, value: jax.Array) -> tu
     return cache, rlx_jax.cached_attention(query, cache)
 
 
+@dataclass
+class _Steps:
+    """Hands each step the cache that the last one left."""
+
+    compiled: Callable
+    cache: Cache
+    token: tuple
+    trace = lower = NotImplemented  # Without these, the profiler would put a `jit` around this.
+
+    def __call__(self) -> jax.Array:
+        self.cache, output = self.compiled(self.cache, *self.token)
+        return output
+
+
 def prepare(workload: Workload, name: str) -> Callable[[], float]:
     """Compiles, and returns a function that gives the checked time of a step in seconds."""
     create, times = CACHES[name]
@@ -59,15 +74,9 @@ def prepare(workload: Workload, name: str) -> Callable[[], float]:
     checking = jax.jit(expected).lower(cache_shape.lengths).compile()
 
     def measure() -> float:
-        cache, token = starting()
-
-        def advance() -> jax.Array:
-            nonlocal cache
-            cache, output = stepping(cache, *token)
-            return output
-
-        _, seconds = timing.measure(advance)
-        output, right = np.float32(advance()), np.float32(checking(cache.lengths))
+        steps = _Steps(stepping, *starting())
+        _, seconds = timing.measure(steps)
+        output, right = np.float32(steps()), np.float32(checking(steps.cache.lengths))
         if not np.linalg.norm(output - right) <= _LARGEST_ERROR * np.linalg.norm(right):
             raise RuntimeError(f"the output of a step is wrong: {name}, {workload}")
         return seconds

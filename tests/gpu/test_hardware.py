@@ -74,7 +74,7 @@ def instructions(function, *arguments):
     ("shapes", "options"),
     [
         ([(8, 197, 3, 12, 64)], {}),
-        ([(2, 1000, 8, 128)] + [(2, 1000, 2, 128)] * 2, {"is_causal": True}),
+        ([(32, 1000, 8, 128)] + [(32, 1000, 2, 128)] * 2, {"is_causal": True}),
         ([(2, 8, 577, 64)] * 3, {"layout": "BHSD"}),
     ],
     ids=["packed", "BSHD", "BHSD"],

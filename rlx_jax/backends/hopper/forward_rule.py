@@ -84,7 +84,9 @@ def _decode_shapes(problem: Problem, operands: Operands, device: Device) -> Iter
         least = min(math.ceil(4 * waves), 4, geometry.key_length // _USUAL_KEYS) if uneven else 1
         for splits in {max(int(waves * rounds), least, 1) for rounds in (0.25, 0.5, 1, 2, 3)}:
             splits = min(splits, max(blocks, 1), _MOST_SPLITS)
-            yield replace(tiles, splits=splits, tapered=uneven and splits > 2 * waves)
+            tapered = uneven and splits > 2 * waves
+            if teams == 1 or not tapered:  # With two teams, the last tiles end further apart.
+                yield replace(tiles, splits=splits, tapered=tapered)
 
 
 def _buffers(problem: Problem, shape: ForwardTiles, least_stages: int) -> Iterator[ForwardTiles]:
@@ -111,7 +113,8 @@ def _cycles(problem: Problem, operands: Operands, tiles: ForwardTiles, device: D
         parts = geometry.batch * geometry.query_length * geometry.num_heads * tiles.splits
         merge = _MERGE_CYCLES + 8 * parts * geometry.value_dim // _BYTES_PER_CYCLE
     features = (geometry.head_dim + geometry.value_dim) * (2 * transfers.planes(geometry) - 1)
-    step = (tiles.keys + 40) * (5.4 + tiles.teams * tiles.consumers * (1.4 + features / 58))
+    fixed = 80 if budget.has_extras(operands) else 40  # What a step costs anyway, in keys.
+    step = (tiles.keys + fixed) * (5.4 + tiles.teams * tiles.consumers * (1.4 + features / 58))
     step *= 1.15 if tiles.teams > 1 else 1  # Teams share no loads.
     work = pl.cdiv(count, device.cores * tiles.teams) * (steps + 1) * step
     if geometry.query_length <= WARPGROUP_ROWS:
