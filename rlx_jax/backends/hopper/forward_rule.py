@@ -84,7 +84,7 @@ def _decode_shapes(problem: Problem, operands: Operands, device: Device) -> Iter
         least = min(math.ceil(4 * waves), 4, geometry.key_length // _USUAL_KEYS) if uneven else 1
         for splits in {max(int(waves * rounds), least, 1) for rounds in (0.25, 0.5, 1, 2, 3)}:
             splits = min(splits, max(blocks, 1), _MOST_SPLITS)
-            tapered = uneven and splits > 2 * waves
+            tapered = uneven and splits > max(2 * waves, 1)
             if teams == 1 or not tapered:  # With two teams, the last tiles end further apart.
                 yield replace(tiles, splits=splits, tapered=tapered)
 
