@@ -43,6 +43,8 @@ class _Unfit(ValueError):
 
 def load_space(path: Path) -> Space:
     space = read_config(path, _FILE)
+    if not any(space.values()):
+        raise ConfigError(f"{path}: nothing to search; see configs/tiles.toml for an example")
     for kind, table in space.items():
         known = [
             field.name for field in dataclasses.fields(_KINDS[kind]) if field.type in (int, bool)

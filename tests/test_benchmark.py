@@ -160,6 +160,9 @@ def test_the_tile_search_keeps_to_the_budgets(tmp_path):
     (path := tmp_path / "space.toml").write_text("[forward]\nkey = [64]")
     with pytest.raises(ConfigError, match=r"forward\.key: the fields are consumers, keys"):
         tiles.load_space(path)
+    path.write_text("")
+    with pytest.raises(ConfigError, match="nothing to search"):
+        tiles.load_space(path)
 
 
 def troubled_runner(cases, settings):

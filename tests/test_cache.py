@@ -85,17 +85,16 @@ def test_padded_chunks_then_single_steps_equal_whole_sequences(kind, backend):
     ("page_size", "dim", "dtype"),
     [(17, 64, "float16"), (18, 96, "bfloat16"), (24, 40, "float32"), (100, 128, "bfloat16")],
 )
-@on(HOPPER)
-def test_pages_of_any_size_are_read_in_place(page_size, dim, dtype, backend):
+@pytest.mark.gpu
+def test_hopper_reads_pages_of_odd_sizes(page_size, dim, dtype):
     lengths = np.array([1500, 333])
     rule = {"is_causal": True, "key_value_seq_lengths": lengths, "query_offset": lengths - 2}
     call = random_call(2, 1500, heads=4, kv_heads=2, dim=dim, dtype=dtype, **rule)
     cache = PagedKVCache.create(2, 1600, 2, dim, dtype, page_size)
     cache = replace(cache, key=cache.key * np.nan, value=cache.value * np.nan)
     cache = cache.append(call.key, call.value, lengths)
-    with backend.context():
-        output = cached_attention(call.query, cache, implementation=backend.implementation)
-        assert_accurate({"output": np.asarray(output)[None]}, call, tensor_float=True)
+    output = cached_attention(call.query, cache, implementation="mosaic_gpu")
+    assert_accurate({"output": np.asarray(output)[None]}, call, tensor_float=True)
 
 
 @pytest.mark.parametrize(("dtype", "copies"), [("bfloat16", False), ("float32", True)])
