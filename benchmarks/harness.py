@@ -20,8 +20,8 @@ from rlx_jax import timing
 
 # A GPU slows down under sustained load, so every contender starts after the same pause.
 REST_SECONDS = 0.1
-# Untimed programs should compile quickly, and without using the GPU to tune themselves.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# XLA's search over matmul kernels takes minutes, and needs the GPU to itself.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Harness:
@@ -70,7 +70,7 @@ class Harness:
 
 
 def _compile_untimed(function: Callable, *shapes: Any) -> jax.stages.Compiled:
-    return jax.jit(function).lower(*shapes).compile(_UNTUNED)
+    return jax.jit(function).lower(*shapes).compile(UNTUNED)
 
 
 def _shapes(compiled: jax.stages.Compiled) -> Any:

@@ -22,7 +22,7 @@ from flax import nnx
 from tabulate import tabulate
 
 from benchmarks import eager
-from benchmarks.harness import REST_SECONDS
+from benchmarks.harness import REST_SECONDS, UNTUNED
 from examples import train_encoder
 from rlx_jax import timing
 from rlx_jax.flax import MultiHeadAttention, attention_fn
@@ -35,8 +35,6 @@ CONTENDERS: dict[str, train_encoder.Attention] = {
 _OPTIMIZER = optax.adamw(1e-4)
 # Of the input's gradient, relative to Flax's, whose bfloat16 has rounding errors of its own.
 _LARGEST_DIFFERENCE = 0.05
-# XLA's search over matmul kernels takes minutes, and needs the GPU to itself.
-_CUBLAS_ONLY = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Model(NamedTuple):
@@ -108,7 +106,7 @@ def prepare(name: str, contender: str, batch: int, autotune: bool) -> Callable[[
     sized = model._replace(input_shape=(batch, *model.input_shape[1:]))
     step, shapes = training_step(sized, contender)
     lowered, arguments = jax.jit(step).lower(*shapes), _host_arguments(*shapes)
-    untuned = None if autotune else lowered.compile(_CUBLAS_ONLY)
+    untuned = None if autotune else lowered.compile(UNTUNED)
 
     def measure() -> Measurement:
         compiled = untuned or lowered.compile()

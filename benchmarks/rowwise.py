@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import rlx_jax
+from benchmarks.harness import UNTUNED
 
 # The dtype, the head size and the matmul precision.
 KINDS = {
@@ -28,7 +29,6 @@ LENGTHS = 1024, 4096, 32768
 COLUMNS = list(itertools.product(("full", "causal"), ("forward", "train")))
 PEER = functools.partial(jax.nn.dot_product_attention, implementation="xla")
 OURS = functools.partial(rlx_jax.dot_product_attention, implementation="xla")
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Row(NamedTuple):

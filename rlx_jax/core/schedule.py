@@ -18,6 +18,7 @@ from rlx_jax.core.mask import Band, Interval
 
 # Bounds the memory of a schedule, which for a million tokens compares 2**26 pairs of blocks.
 _PAIRS_AT_ONCE = 2**22
+_FEW_BLOCKS = 128
 
 
 class _Range(NamedTuple):
@@ -55,6 +56,17 @@ class Blocks(NamedTuple):
             minimum(self.stop, other.stop),
         )
 
+    def within(self, start: Integer, stop: Integer) -> Blocks:
+        return self.intersect(Blocks(start, start, stop, stop))
+
+
+class Visits(NamedTuple):
+    """The blocks that a mask leaves, numbered in order, so that its holes can be skipped."""
+
+    blocks: Blocks  # Counted in visits.
+    before: Int32[Array, "*rows column_blocks+1"]  # The visits before each block, and the end.
+    columns: Int32[Array, "*rows column_blocks"]  # The block of each visit.
+
 
 def band_blocks(band: Band, row_block: Integer, block_rows: int, block_columns: int) -> Blocks:
     """The schedule of one block of rows. Pass `band.transposed()` to walk over queries.
@@ -91,6 +103,24 @@ def summarised_blocks(
     full_start = first(every)
     full_stop = first(~every & (block > full_start[..., None]))
     return Blocks.ordered(first(some), full_start, full_stop, jnp.where(some, block + 1, 0).max(-1))
+
+
+def visits(
+    some: Bool[Array, "*rows column_blocks"], every: Bool[Array, "*rows column_blocks"]
+) -> Visits:
+    """From a `mask_summary`."""
+    count = some.shape[-1]
+    number = jnp.arange(count + 1, dtype=jnp.int32)
+    if count <= _FEW_BLOCKS:  # Comparing all pairs takes fewer launches than sorting.
+        before = (some[..., None, :] & (number[:-1] < number[:, None])).sum(-1, jnp.int32)
+        holds = some[..., None, :] & (before[..., None, :-1] == number[:-1, None])  # [visit, block]
+        columns = jnp.where(holds, number[:-1], 0).max(-1)
+    else:
+        before = jnp.cumulative_sum(some, axis=-1, dtype=jnp.int32, include_initial=True)
+        columns = jnp.argsort(~some, stable=True).astype(jnp.int32)
+    visited = jnp.broadcast_to(number[:-1], some.shape) < before[..., -1:]
+    full = visited & jnp.take_along_axis(every, columns, -1, mode="clip")
+    return Visits(summarised_blocks(visited, full), before, columns)
 
 
 def segment_blocks(

@@ -17,7 +17,7 @@ from rlx_jax.core.schedule import (
     band_blocks,
     mask_summary,
     segment_blocks,
-    summarised_blocks,
+    visits,
 )
 from rlx_jax.layout.grid import Cell, Drawable, Grid
 from rlx_jax.options import Options
@@ -108,6 +108,5 @@ def _blocks(
 
 def _unmasked(some: Array, every: Array) -> Array:
     """The kernels leave out a mask's empty blocks, and spare one run of the others the mask."""
-    order = jnp.argsort(~some, axis=-1)
-    visits = summarised_blocks(*(jnp.take_along_axis(x, order, -1) for x in (some, every)))
-    return some & Blocks(*(x[:, None] for x in visits)).is_full(some.cumsum(-1) - 1)
+    blocks, before, _ = visits(some, every)
+    return some & Blocks(*(x[:, None] for x in blocks)).is_full(before[:, :-1])

@@ -15,7 +15,7 @@ from rlx_jax.backends.hopper import (
     transfers,
     value_halves,
 )
-from rlx_jax.backends.hopper.buffers import block_type
+from rlx_jax.backends.hopper.buffers import piece_width
 from rlx_jax.backends.hopper.tiles import DecodeTiles, ShortTiles
 from rlx_jax.core import pages
 from rlx_jax.devices import Device
@@ -63,14 +63,13 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
 
 def _reads_in_place(problem: Problem, operands: Operands) -> bool:
     """Threads load eight rows at a time, and TMA whole lines of 128 bytes."""
-    geometry = problem.geometry
-    blocks = (
-        block_type((), 8, dim, geometry.dtype) for dim in (geometry.head_dim, geometry.value_dim)
-    )
-    rows = (
-        8 if transfers.for_geometry(geometry).by_threads else 64 // min(x.shape[-1] for x in blocks)
-    )
-    return operands.page_table is None or operands.qkv[1].shape[1] % rows == 0
+    if operands.page_table is None:
+        return True
+    geometry, page_size = problem.geometry, operands.qkv[1].shape[1]
+    if transfers.for_geometry(geometry).by_threads:
+        return page_size % 8 == 0
+    width = min(map(piece_width, (geometry.head_dim, geometry.value_dim)))
+    return page_size * width * geometry.dtype.itemsize % 128 == 0
 
 
 def backward(

@@ -87,7 +87,7 @@ def _schedule(kernel: Kernel, batch: Array, head: Array, key_block: Array, part:
     if (splits := kernel.tiles.splits) > 1:
         count = pl.cdiv(problem.geometry.query_length, QUERIES)
         start, stop = (divide(count * edge, splits) for edge in (part, part + 1))
-        blocks = blocks.intersect(Blocks(start, start, stop, stop))
+        blocks = blocks.within(start, stop)
     blocks = kernel.tables.schedule(problem, blocks, (batch, head, key_block))
     # Keys past the length would reach dQ, unless every step masks them.
     whole = (key_block + 1) * keys <= band.rows

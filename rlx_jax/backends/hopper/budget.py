@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import backward_memory, bias, forward_memory, short_kernel, transfers
+from rlx_jax.backends.hopper import (
+    backward_memory,
+    bias,
+    buffers,
+    forward_memory,
+    short_kernel,
+    transfers,
+)
 from rlx_jax.backends.hopper.intrinsics import STRIP
 from rlx_jax.backends.hopper.matmul import DEPTH
 from rlx_jax.backends.hopper.tiles import (
@@ -70,7 +77,7 @@ def launches(problem: Problem, tiles: ForwardTiles | ShortTiles) -> bool:
 
 def _forward_registers(problem: Problem, operands: Operands, keys: int) -> int:
     """The output, a block of scores, and the weights of the block before."""
-    weights = transfers.planes(problem.geometry) + has_extras(operands)
+    weights = buffers.plane_count(problem.geometry.dtype) + has_extras(operands)
     held = accumulator(problem.geometry.value_dim) + accumulator(keys) + weights * _operand(keys)
     return held + _BOOKKEEPING_REGISTERS
 

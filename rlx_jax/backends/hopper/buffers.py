@@ -20,6 +20,15 @@ from rlx_jax.backends.hopper.intrinsics import TILE, Ref, widen
 type Planes = tuple[Array, ...]
 
 
+def plane_count(dtype: Any) -> int:
+    return 2 if dtype == jnp.float32 else 1
+
+
+def piece_width(features: int) -> int:
+    """The widest that pads least."""
+    return 32 if pl.cdiv(features, 32) % 2 else 64
+
+
 def block_type(
     leading: tuple[int, ...],
     rows: int,
@@ -28,12 +37,12 @@ def block_type(
     halved: bool = False,
     narrow: bool = False,
 ) -> Any:
-    """Scratch with the widest pieces that pad least. A `halved` block has an even number."""
+    """Scratch for blocks. A `halved` one has an even number of pieces."""
     parts = 2 if halved else 1
-    narrow_pieces = pl.cdiv(features, 32 * parts)
-    width = 32 if narrow or narrow_pieces % 2 else 64
-    planes, dtype = (2, jnp.bfloat16) if dtype == jnp.float32 else (1, dtype)
-    shape = (*leading, planes, parts * narrow_pieces * 32 // width, rows, width)
+    part = pl.cdiv(features, parts)
+    width = 32 if narrow else piece_width(part)
+    shape = (*leading, plane_count(dtype), parts * pl.cdiv(part, width), rows, width)
+    dtype = jnp.bfloat16 if dtype == jnp.float32 else dtype
     return swizzled.scratch(shape, dtype)
 
 

@@ -133,7 +133,7 @@ class _Kernel:
             blocks.stop - divide(count * tiles.weight(tiles.splits - edge), whole)
             for edge in (part, part + 1)
         )
-        return blocks.intersect(Blocks(start, start, stop, stop))
+        return blocks.within(start, stop)
 
     def _load_queries(self, scores: Scores, block: Ref) -> None:
         geometry, place = self.problem.geometry, [scores.rows.indices, scores.heads]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import bias, budget, transfers
+from rlx_jax.backends.hopper.buffers import plane_count
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.backends.hopper.tiles import DecodeTiles, ForwardTiles
 from rlx_jax.devices import Device
@@ -112,7 +113,7 @@ def _cycles(problem: Problem, operands: Operands, tiles: ForwardTiles, device: D
         count, steps = count * tiles.splits, math.ceil(steps / tiles.splits)
         parts = geometry.batch * geometry.query_length * geometry.num_heads * tiles.splits
         merge = _MERGE_CYCLES + 8 * parts * geometry.value_dim // _BYTES_PER_CYCLE
-    features = (geometry.head_dim + geometry.value_dim) * (2 * transfers.planes(geometry) - 1)
+    features = (geometry.head_dim + geometry.value_dim) * (2 * plane_count(geometry.dtype) - 1)
     fixed = 80 if budget.has_extras(operands) else 40  # What a step costs anyway, in keys.
     step = (tiles.keys + fixed) * (5.4 + tiles.teams * tiles.consumers * (1.4 + features / 58))
     step *= 1.15 if tiles.teams > 1 else 1  # Teams share no loads.

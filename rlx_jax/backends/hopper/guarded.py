@@ -24,6 +24,7 @@ from rlx_jax.backends.hopper.intrinsics import (
     WARPGROUP_ROWS,
     Ref,
     fragment,
+    int32_type,
     scalars,
 )
 from rlx_jax.core.integers import Integer
@@ -130,7 +131,7 @@ def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), SCALAR))
     def prefetch_rows(_: Any, memory: Any, first_row: Any) -> None:
-        i32 = ir.IntegerType.get_signless(32)
+        i32 = int32_type()
         own = arith.addi(
             first_row.registers.item(), arith.remui(mgpu.thread_idx(), mgpu.c(128, i32))
         )
@@ -145,7 +146,7 @@ def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
 
 def _in_long_runs(tile: Any) -> Any:
     """Four lanes transpose their pairs of four strips, so that each holds a whole row of one."""
-    i32, layout = ir.IntegerType.get_signless(32), plgpu.Layout.WGMMA_UPCAST_4X.to_mgpu()
+    i32, layout = int32_type(), plgpu.Layout.WGMMA_UPCAST_4X.to_mgpu()
     lane, pair_type, elements = mgpu.thread_idx(), tile.registers.flat[0].type, []
     for block in tile.registers.reshape(-1, 4, 2):  # [strip, which of the thread's rows]
         for row in block.T:
@@ -210,7 +211,7 @@ class _Window(NamedTuple):
 
     def accesses(self, corner: list[Any], ends: list[Any]) -> Iterator[tuple[Any, Any]]:
         """Each address, as a constant step from the first, and whether it is inside the array."""
-        i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+        i32, i64 = int32_type(), ir.IntegerType.get_signless(64)
         element, first, room = self.memory.type.element_type, mgpu.utils.memref_ptr(self.memory), []
         own = next(iter(self.layout.thread_idxs(self.shape)))
         for start, end, index, stride in zip(corner, ends, own, self.strides, strict=True):

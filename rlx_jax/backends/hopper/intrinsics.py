@@ -41,7 +41,7 @@ def widen(values: Array, layout: Any = TILE) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def unpack(_: Any, values: Any) -> Any:
-        i32, words = ir.IntegerType.get_signless(32), []
+        i32, words = int32_type(), []
         for pair in values.registers.flat:
             pair = mgpu.utils.bitcast(pair, i32)
             words += [arith.shli(pair, mgpu.c(16, i32)), arith.andi(pair, mgpu.c(-(2**16), i32))]
@@ -56,7 +56,7 @@ def claim(counter: Ref, mailbox: Ref) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     def increment(_: Any, counter: Any, mailbox: Any) -> None:
-        first, one = [mgpu.c(0, ir.IndexType.get())], mgpu.c(1, ir.IntegerType.get_signless(32))
+        first, one = [mgpu.c(0, ir.IndexType.get())], mgpu.c(1, int32_type())
         mgpu.warpgroup_barrier()  # Everyone has read the previous value.
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             old = memref.atomic_rmw(arith.AtomicRMWKind.addi, one, counter, first)
@@ -113,7 +113,7 @@ def any_nonzero(values: Ref) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
     def search(_: Any, memory: Any) -> Any:
-        f32, i32, share = ir.F32Type.get(), ir.IntegerType.get_signless(32), values.shape[0] // 32
+        f32, i32, share = ir.F32Type.get(), int32_type(), values.shape[0] // 32
         lane = arith.remui(mgpu.thread_idx(), mgpu.c(32, i32))
         first = arith.index_castui(ir.IndexType.get(), arith.muli(lane, mgpu.c(share, i32)))
         mine = vector.load(ir.VectorType.get((share,), f32), memory, [first], alignment=4 * share)
@@ -133,6 +133,10 @@ def fence_writes() -> None:
     fence()
 
 
+def int32_type() -> Any:
+    return ir.IntegerType.get_signless(32)
+
+
 def scalars(array: Any) -> list[Any]:
     """In inline code: the elements that one thread holds, in order."""
     within = range(array.layout.vector_length)
@@ -149,6 +153,6 @@ def fragment(elements: list[Any], shape: Any, layout: Any, signed: bool | None =
 
 
 def _vote(flags: list[Any]) -> Any:
-    everyone = mgpu.c(0xFFFFFFFF, ir.IntegerType.get_signless(32))
+    everyone = mgpu.c(0xFFFFFFFF, int32_type())
     found = nvvm.vote_sync(everyone, reduce(arith.ori, flags), "any")
     return mgpu.FragmentedArray.splat(found, (), is_signed=False)

@@ -22,7 +22,15 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from rlx_jax.backends.hopper import swizzled
 from rlx_jax.backends.hopper.buffers import Planes
-from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref, fragment, scalars
+from rlx_jax.backends.hopper.intrinsics import (
+    STRIP,
+    TILE,
+    WARPGROUP_ROWS,
+    Ref,
+    fragment,
+    int32_type,
+    scalars,
+)
 
 DEPTH = 16  # Contracted elements an instruction.
 # The products that make up a product of one or of two planes. Low times low is too small to count.
@@ -105,7 +113,7 @@ def start(
             inputs.append(a.address())
         else:
             inputs += [
-                mgpu.utils.bitcast(x, _i32()) for plane in lefts for x in plane.registers.flat
+                mgpu.utils.bitcast(x, int32_type()) for plane in lefts for x in plane.registers.flat
             ]
         for (a_plane, b_plane), step in itertools.product(
             PLANE_PAIRS[right.ref.shape[0]], range(steps)
@@ -139,8 +147,10 @@ class _Descriptor(NamedTuple):
     operand: str
 
     def address(self) -> Any:
-        pointer = llvm.ptrtoint(_i32(), mgpu.utils.memref_ptr(self.memory))
-        return arith.shrui(arith.andi(pointer, mgpu.c(2**18 - 1, _i32())), mgpu.c(4, _i32()))
+        pointer = llvm.ptrtoint(int32_type(), mgpu.utils.memref_ptr(self.memory))
+        return arith.shrui(
+            arith.andi(pointer, mgpu.c(2**18 - 1, int32_type())), mgpu.c(4, int32_type())
+        )
 
     def at(self, register: str, plane: int, step: int) -> str:
         """Assembly that sets `register` for one step of the contraction. Units are 16 bytes."""
@@ -177,7 +187,3 @@ def _assemble(lines: Sequence[str], count: int, accumulates: bool, inputs: list[
 
 def _group(operands: Iterable[int]) -> str:
     return "{" + ", ".join(f"${operand}" for operand in operands) + "}"
-
-
-def _i32() -> Any:
-    return ir.IntegerType.get_signless(32)

@@ -94,7 +94,7 @@ def write(
 ) -> None:
     """Works out the terms of one block of queries, into shared memory.
 
-    `place` is its batch row, head and block. `blocks()` waits for its output and that's gradient.
+    `place` is its batch row, head and block. `blocks()` waits for its O and dO.
     """
     (batch, head, block), (loaded, row_parts) = place, targets
 

@@ -21,6 +21,7 @@ from rlx_jax.backends.hopper.intrinsics import (
     WARPGROUP_ROWS,
     Ref,
     fragment,
+    int32_type,
     scalars,
 )
 
@@ -86,18 +87,18 @@ def clear_rows(block: Ref, first_row: Array) -> None:
 
 def _transposed_by_hardware(memory: Any) -> list[Any]:
     """`ldmatrix` reads two strips at a time, each lane naming one row of an 8 by 8 matrix."""
-    i32, loaded = _i32(), []
+    loaded = []
     pair_type = ir.VectorType.get((2,), memory.type.element_type)
     thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False)
     row, chunk = thread % 8 + thread // 16 % 2 * 8, thread // 32 % 4 * 2 + thread // 8 % 2
     offset = (row * 128 + (chunk ^ (thread % 8)) * 16).registers.item()
-    address = arith.addi(llvm.ptrtoint(i32, mgpu.utils.memref_ptr(memory)), offset)
+    address = arith.addi(llvm.ptrtoint(int32_type(), mgpu.utils.memref_ptr(memory)), offset)
     for first in range(0, memory.type.shape[1], 2 * STRIP):
         pairs = mgpu.utils.inline_ptx(
             "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 "
             f"{{$0, $1, $2, $3}}, [$4+{first * 128}];",
             address,
-            result_types=[i32] * 4,
+            result_types=[int32_type()] * 4,
             has_side_effects=True,
             convergent=True,
         )
@@ -111,7 +112,7 @@ def _transposed_places(memory: Any) -> Iterator[list[Any]]:
     _, rows, width = memory.type.shape
     feature, row = (
         mgpu.FragmentedArray.broadcasted_iota(
-            _i32(),
+            int32_type(),
             (WARPGROUP_ROWS, STRIP),
             axis,
             mgpu.WGMMA_LAYOUT,
@@ -131,10 +132,6 @@ def _swizzled(memory: Any, row: Any, column: Any) -> Any:
     chunk = 128 // mgpu.bitwidth(memory.type.element_type)
     rows_in_a_line = 8 * chunk // memory.type.shape[-1]
     return column ^ (row % 8 // rows_in_a_line * chunk)
-
-
-def _i32() -> Any:
-    return ir.IntegerType.get_signless(32)
 
 
 def _swizzle(shape: tuple[int, ...], dtype: Any) -> tuple[Any]:

@@ -17,10 +17,9 @@ from rlx_jax.core.schedule import (
     mask_summary,
     segment_blocks,
     summarised_blocks,
+    visits,
 )
 from rlx_jax.problem import Operands, Problem
-
-_FEW_BLOCKS = 128
 
 type Rows = tuple[Array, Array, Array]  # The batch row, the head and the block of rows.
 
@@ -106,17 +105,8 @@ def _grouped(summary: Array, size: int) -> Array:
 def _mask_tables(some: Array, every: Array, count: Integer) -> MaskTables:
     if some.shape[-1] == 1:
         return MaskTables(jnp.stack(summarised_blocks(some, every), -1) * count, None, None)
-    number = jnp.arange(count + 1, dtype=jnp.int32)
-    if count <= _FEW_BLOCKS:  # Comparing all pairs takes fewer launches than sorting.
-        before = (some[..., None, :] & (number[:-1] < number[:, None])).sum(-1, jnp.int32)
-        holds = some[..., None, :] & (before[..., None, :-1] == number[:-1, None])  # [visit, block]
-        columns = jnp.where(holds, number[:-1], 0).max(-1)
-    else:
-        before = jnp.cumulative_sum(some, axis=-1, dtype=jnp.int32, include_initial=True)
-        columns = jnp.argsort(~some, stable=True).astype(jnp.int32)
-    visited = jnp.broadcast_to(number[:-1], some.shape) < before[..., -1:]
-    full = visited & jnp.take_along_axis(every, columns, -1, mode="clip")
-    return MaskTables(jnp.stack(summarised_blocks(visited, full), -1), before, columns)
+    blocks, before, columns = visits(some, every)
+    return MaskTables(jnp.stack(blocks, -1), before, columns)
 
 
 def readable(operands: Operands) -> Operands:

@@ -80,10 +80,6 @@ def for_geometry(geometry: Geometry) -> Mover:
     return ByCopyEngine() if aligned and geometry.dtype != jnp.float32 else ByThreads()
 
 
-def planes(geometry: Geometry) -> int:
-    return 2 if geometry.dtype == jnp.float32 else 1
-
-
 def landing(lengths: Array | None, copies: int) -> Any:
     """The spare barrier that loads need if there are rows past `lengths` to clear."""
     return None if lengths is None else plgpu.Barrier(num_arrivals=copies)

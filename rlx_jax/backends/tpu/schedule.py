@@ -161,7 +161,7 @@ class Schedule(NamedTuple):
         return cls(blocks, _next_shown(operands, tiles, by_mask))
 
     def within(self, start: Integer, stop: Integer) -> Schedule:
-        return self._replace(blocks=self.blocks.intersect(Blocks(start, start, stop, stop)))
+        return self._replace(blocks=self.blocks.within(start, stop))
 
     def scalars(self, operands: Operands, resting: Integer = 0) -> Scalars:
         """A query block with no work rests where the walk before it ends, or the next begins.
