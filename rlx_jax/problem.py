@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int32, UInt32
+from jaxtyping import Bool, Float, Int8, Int32, UInt32
 
 from rlx_jax.layout import Geometry, Layout
 
@@ -40,6 +40,10 @@ class Problem:
     def accumulator_dtype(self) -> np.dtype:
         """The dtype of scores, sums and the residual."""
         return np.dtype(jnp.float64 if self.geometry.dtype == jnp.float64 else jnp.float32)
+
+    @property
+    def return_remainder(self) -> bool:
+        return self.return_statistics and self.geometry.dtype != self.accumulator_dtype
 
 
 class Operands(NamedTuple):
@@ -81,3 +85,5 @@ class Result(NamedTuple):
     # Each row's maximum and sum, in units private to the backend. The backward pass cannot work
     # from the residual alone: beside a bias of -1e9 it rounds the sum away.
     statistics: Float[Array, "batch heads 2 queries"] | None = None
+    # What rounding took from the output, in the output's shape; see `core.rounding`.
+    remainder: Int8[Array, "..."] | None = None

@@ -8,7 +8,7 @@ import pytest
 
 import rlx_jax
 from tests.support.accuracy import assert_accurate
-from tests.support.backends import HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
+from tests.support.backends import CUDNN, HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
 from tests.support.calls import booleans, normal, random_call
 
 GROUPED = {"queries": 63, "heads": 4, "kv_heads": 2}
@@ -220,3 +220,23 @@ def test_a_mask_is_never_expanded(shape):
     lowered = attention.lower(x, x, x, mask=jax.ShapeDtypeStruct(shape, bool), implementation="xla")
     expanded_bytes = 4 * 16 * 4096 * 4096
     assert lowered.compile().memory_analysis().temp_size_in_bytes < expanded_bytes / 4
+
+
+@each_case(
+    {
+        "short_head": case(HOPPER, queries=49),
+        "head_on_chip": case(*TILED, INTERPRETER, queries=130, batch=1, heads=1),
+        "long_head": case(HOPPER, queries=1100, batch=1, dim=128, is_causal=True),
+        "odd_head": case(HOPPER, queries=330, dim=25, storage="BHSD"),
+        "few_queries": case(HOPPER, queries=4, keys=3000, heads=4, kv_heads=1),
+        "float16_with_sinks": case(*TILED, dtype="float16", dim=72, sinks=normal("H")),
+    }
+)
+def test_keys_and_values_with_an_offset(backend, arguments):
+    """The softmax's gradient cancels the offsets, and with them most bits of a rounded output."""
+    if backend is CUDNN:
+        pytest.skip("cuDNN's backward pass starts from the rounded output")
+    call = random_call(**arguments)
+    call.key[...] += 2
+    call.value[...] += 8
+    backend.check(call)

@@ -22,7 +22,7 @@ class Backend(Protocol):
     def strategy(self, problem: Problem, operands: Operands, device: Device) -> Strategy: ...
 
     def forward(self, problem: Problem, operands: Operands, device: Device) -> Result:
-        """The output, with the residual and the statistics if `problem` asks for them."""
+        """The output, with whichever other fields `problem` asks for."""
 
     def backward(
         self,
@@ -34,6 +34,6 @@ class Backend(Protocol):
     ) -> Operands:
         """The gradient of `qkv`, and of the bias, scale and slopes if in `problem.gradients`.
 
-        `result` has this backend's output and statistics. `cotangent.residual` may be None.
+        `result` is this backend's own, with statistics. `cotangent.residual` may be None.
         The caller works out the gradients of the sinks and of a bias that all keys share.
         """

@@ -19,8 +19,8 @@ from rlx_jax.transforms import row_gradients
 from rlx_jax.transforms.passes import restrict
 from rlx_jax.transforms.primitives import Inputs, bind, forward_p
 
-# Of the output, the residual and the statistics, for `jax.checkpoint` policies.
-CHECKPOINT_NAMES = ("attention_output", "attention_residual", "attention_statistics")
+# Of the fields of a `Result`, for `jax.checkpoint` policies.
+CHECKPOINT_NAMES = ("attention_output", "attention_residual", *["attention_statistics"] * 2)
 
 
 def register(primitive: Primitive) -> None:
@@ -47,8 +47,8 @@ def _forward_jvp(
         outputs.append((saved.residual, tangent.residual))
     if problem.return_statistics:
         # An inner derivative awaits these, and other gradients may have meant another backend.
-        statistics = (saved if differentiated == problem else bind(problem, inputs)).statistics
-        outputs.append((statistics, _zero(statistics)))
+        own = saved if differentiated == problem else bind(problem, inputs)
+        outputs += [(x, _zero(x)) for x in (own.statistics, own.remainder) if x is not None]
     return [primal for primal, _ in outputs], [tangent for _, tangent in outputs]
 
 
@@ -113,7 +113,7 @@ def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], JaxprEqn 
     if not any(used):
         return [False] * len(equation.invars), None
     # While a backward pass awaits the statistics, both must keep choosing from the same problem.
-    if not (problem.return_statistics and used[-1]):
+    if not any(used[1 + problem.return_residual :]):
         residual = problem.return_residual and used[1]
         plain = replace(
             problem, return_residual=residual, return_statistics=False, gradients=frozenset()

@@ -72,6 +72,9 @@ def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
         like_query(geometry.layout, geometry.dtype),
         like_query("BSH", dtype) if problem.return_residual else None,
         like_query("BH2S", dtype) if with_statistics else None,
+        like_query(geometry.layout, "int8")
+        if with_statistics and problem.return_remainder
+        else None,
     )
 
 

@@ -46,7 +46,7 @@ def _letters(problem: Problem, paged: bool, path: Sequence[Any], shape: tuple[in
             return "..K"
         case "qkv" if path[1].idx:
             return query.replace("H", "K")
-        case "qkv" | "output":
+        case "qkv" | "output" | "remainder":
             return query
         case "bias" | "mask":
             rows: Layout = getattr(problem, f"{name}_rows")

@@ -49,10 +49,12 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     if operands.mask is not None or has_lengths(operands):
         output = jnp.where(empty.swapaxes(1, 2)[..., None], 0, output)
     statistics = jnp.stack([seen.maximum, jnp.where(empty, jnp.inf, log2_total)], axis=2)
+    output = call.store(output)
     result = Result(
-        call.store(output),
+        output,
         residual.swapaxes(1, 2) if problem.return_residual else None,
         statistics if problem.return_statistics else None,
+        jnp.zeros_like(output, jnp.int8) if problem.return_remainder else None,  # cuDNN keeps none.
     )
     if operands.bias is None:
         return result

@@ -67,7 +67,7 @@ def _passed(
 ) -> Passed:
     geometry = problem.geometry
     passed = score_sums.prepared(problem, operands, tiles, Passed(cotangent.output))
-    saved = Saved(result.output, result.statistics, cotangent.residual)
+    saved = Saved(result.output, result.remainder, result.statistics, cotangent.residual)
     if tiles.resident:
         return passed._replace(saved=saved)
     terms, parts, zeros = row_kernel.prepare(problem, operands, tiles, saved, cotangent.output)

@@ -26,7 +26,7 @@ from rlx_jax.backends.hopper.persistent import Role, Source, Tile
 from rlx_jax.backends.hopper.rings import Turns
 from rlx_jax.backends.hopper.scores import Scores, row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import DecodeTiles, allotment
-from rlx_jax.core import softmax
+from rlx_jax.core import rounding, softmax
 from rlx_jax.core.integers import divide, divide_up, split
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.schedule import Blocks
@@ -167,10 +167,12 @@ def _merged(problem: Problem, operands: Operands, parts: Partial) -> Result:
     seen = RowStatistics(maximum, total).only(valid)
     sinks = None if operands.sinks is None else operands.sinks[:, None, :, None]
     factor, residual, log2_total = softmax.finish(seen, unit, sinks)
-    output = jnp.where(valid, output * factor, 0).astype(geometry.dtype)
+    output = jnp.where(valid, output * factor, 0)
+    output = output if geometry.layout == "BSHD" else output.swapaxes(1, 2)
     statistics = jnp.stack([x[..., 0].mT for x in (seen.maximum, log2_total)], 2)
     return Result(
-        output if geometry.layout == "BSHD" else output.swapaxes(1, 2),
+        output.astype(geometry.dtype),
         residual[..., 0] if problem.return_residual else None,
         statistics if problem.return_statistics else None,
+        rounding.remainder(output, geometry.dtype) if problem.return_remainder else None,
     )

@@ -15,13 +15,14 @@ from jax import Array
 
 from rlx_jax.backends.hopper import (
     guarded,
+    intrinsics,
     persistent,
     tables,
     transfers,
 )
 from rlx_jax.backends.hopper.forward_memory import Shared
 from rlx_jax.backends.hopper.forward_walk import Walk
-from rlx_jax.backends.hopper.intrinsics import ROWS, WARPGROUP_ROWS
+from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, WARPGROUP_ROWS
 from rlx_jax.backends.hopper.key_stream import KeyStream
 from rlx_jax.backends.hopper.order import forward_order
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
@@ -29,7 +30,7 @@ from rlx_jax.backends.hopper.rings import Turns
 from rlx_jax.backends.hopper.scores import Scores, row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import ForwardTiles, allotment
 from rlx_jax.backends.hopper.transfers import Head, Load
-from rlx_jax.core import dropout, softmax
+from rlx_jax.core import dropout, rounding, softmax
 from rlx_jax.core.integers import Integer, divide
 from rlx_jax.core.schedule import Blocks
 from rlx_jax.core.score import pending_unit
@@ -46,6 +47,9 @@ def forward(problem: Problem, operands: Operands, device: Device, tiles: Forward
         jax.ShapeDtypeStruct(geometry.output.stored_shape, geometry.dtype),
         floats((batch, length, heads)) if problem.return_residual else None,
         floats((batch, heads, 2, length)) if problem.return_statistics else None,
+        jax.ShapeDtypeStruct(geometry.output.stored_shape, jnp.int8)
+        if problem.return_remainder
+        else None,
     )
     consumer, producer, _ = allotment(tiles, transfers.for_geometry(geometry).by_threads)
     return persistent.launch(
@@ -101,6 +105,11 @@ class _Kernel:
             target = Head(self.outputs.output, problem.geometry.output, tile.batch, head)
             staging = None if shared.staging is None else shared.staging.at[consumer]
             self.mover.store(output, staging, target, row_block)
+            if self.outputs.remainder is not None:
+                rounded = intrinsics.widen(output.astype(problem.geometry.dtype))
+                remainder = rounding.remainder(output, problem.geometry.dtype, rounded)
+                rows = target._replace(ref=self.outputs.remainder).whole
+                guarded.store(rows, (scores.first_row, 0), remainder, TILE)
             return steps_before + walk.steps
 
         turns.open()

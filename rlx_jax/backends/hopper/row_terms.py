@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled
@@ -20,7 +21,8 @@ from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.online import is_large
 from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles
-from rlx_jax.core import dropout
+from rlx_jax.backends.hopper.transfers import Head
+from rlx_jax.core import dropout, rounding
 from rlx_jax.core.integers import Integer
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import pending_unit
@@ -36,6 +38,7 @@ class Saved(NamedTuple):
     """What the terms come from, beside the output's gradient."""
 
     output: Ref
+    remainder: Ref | None
     statistics: Ref
     d_residual: Ref | None
 
@@ -102,7 +105,15 @@ def write(
         return guarded.load(ref, [block * QUERIES], (QUERIES,), ROWS)
 
     maximum, log2_total = (per_row(saved.statistics.at[batch, head, i]) for i in (0, 1))
+    geometry, remainder = problem.geometry, None
+    if saved.remainder is not None:
+        stored = Head(saved.remainder, geometry.output, batch, head).whole
+        shape = (QUERIES, pl.cdiv(geometry.value_dim, 32) * 32)
+        remainder = guarded.load(stored, (block * QUERIES, 0), shape, TILE)
     output, d_output = ([*map(intrinsics.widen, buffers.read(ref))] for ref in blocks())
+    if remainder is not None:
+        output = [rounding.restored(output[0][:, : shape[1]], remainder, geometry.dtype)]
+        d_output = [d_output[0][:, : shape[1]]]
     # The planes pair as in the matmul, so that delta cancels where one key has all the weight.
     products = (output[i] * d_output[j] for i, j in matmul.PLANE_PAIRS[len(output)])
     delta = intrinsics.fold(jnp.add, reduce(jnp.add, products)).sum(1)

@@ -26,6 +26,7 @@ def backward(
 
     (query, key, value), pack = jax.vjp(unpack, operands.qkv)
     output, d_output = (geometry.output.read([x.output]) for x in (result, cotangent))
+    remainder = None if result.remainder is None else geometry.output.read([result.remainder])
     middle, halves = geometry.value_dim // 2, []
     for features, d_residual in ((slice(middle), cotangent.residual), (slice(middle, None), None)):
         qkv = (query, key, value[..., features])
@@ -34,7 +35,10 @@ def backward(
             whole(
                 replace(problem, geometry=half),
                 operands._replace(qkv=qkv),
-                result._replace(output=output[..., features]),
+                result._replace(
+                    output=output[..., features],
+                    remainder=None if remainder is None else remainder[..., features],
+                ),
                 Result(d_output[..., features], d_residual),
             )
         )

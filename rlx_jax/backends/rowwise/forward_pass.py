@@ -36,7 +36,8 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
         jnp.zeros((batch, heads, 2, queries), dtype) if problem.return_statistics else None,
     )
     result = walk.over_strips(step, blank)
-    return result._replace(output=result.output.astype(geometry.dtype))
+    remainder = jnp.zeros_like(result.output, jnp.int8) if problem.return_remainder else None
+    return result._replace(output=result.output.astype(geometry.dtype), remainder=remainder)
 
 
 def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | None:

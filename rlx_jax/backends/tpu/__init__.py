@@ -52,7 +52,9 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     call = with_arrays(planned(problem, operands, device, tiles.forward_tiles), given, operands)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices.
         result = forward_kernel.forward(call)
-    return result._replace(output=converted(result.output, call.problem.geometry, given))
+    output = converted(result.output, call.problem.geometry, given)
+    remainder = jnp.zeros_like(output, jnp.int8) if problem.return_remainder else None
+    return result._replace(output=output, remainder=remainder)
 
 
 def backward(

@@ -1,0 +1,38 @@
+"""Eight more bits of a rounded output, for the backward pass.
+
+A row's `delta` is subtracted from each of its weights' gradients. Where the values share an offset
+the two nearly cancel, and the rounding of a 16-bit output would be most of what is left.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def remainder(exact: Array, dtype: Any, rounded: Array | None = None) -> Array:
+    """What rounding takes from float32 values, as int8 in 256ths of the last place of `dtype`.
+
+    A kernel passes them `rounded` and widened again, which XLA would take for `exact`.
+    """
+    if rounded is None:
+        rounded = lax.reduce_precision(exact, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    shift = _shift(dtype)
+    steps = (_bits(exact) - _bits(rounded) + 2 ** (shift - 1)) >> shift
+    return jnp.minimum(jnp.maximum(steps, -128), 127).astype(jnp.int8)
+
+
+def restored(rounded: Array, remainder: Array | None, dtype: Any) -> Array:
+    """The inverse, on a `rounded` that has been widened already."""
+    if remainder is None:
+        return rounded
+    bits = _bits(rounded) + (remainder.astype(jnp.int32) << _shift(dtype))
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _shift(dtype: Any) -> int:
+    return jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant - 8
+
+
+def _bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, jnp.int32)
