@@ -57,7 +57,7 @@ def _attend(query: Array, cache: Cache, bias: Any, mask: Any, options: Options) 
         overflowed = jnp.expand_dims(cache.overflowed, range(1, array.ndim))
         return jnp.where(overflowed, jnp.nan, array)
 
-    output, residual, _ = jax.tree.map(poison, attend(problem, operands))
+    output, residual, *_ = jax.tree.map(poison, attend(problem, operands))
     return restore(output) if residual is None else (restore(output), residual)
 
 

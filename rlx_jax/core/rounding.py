@@ -16,18 +16,33 @@ def remainder(exact: Array, dtype: Any, rounded: Array | None = None) -> Array:
     A kernel passes them `rounded` and widened again, which XLA would take for `exact`.
     """
     if rounded is None:
-        rounded = lax.reduce_precision(exact, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+        rounded = _rounded(exact, dtype)
     shift = _shift(dtype)
     steps = (_bits(exact) - _bits(rounded) + 2 ** (shift - 1)) >> shift
     return jnp.minimum(jnp.maximum(steps, -128), 127).astype(jnp.int8)
 
 
 def restored(rounded: Array, remainder: Array | None, dtype: Any) -> Array:
-    """The inverse, on a `rounded` that has been widened already."""
+    """The inverse, in a kernel, on a `rounded` that has been widened already."""
     if remainder is None:
         return rounded
     bits = _bits(rounded) + (remainder.astype(jnp.int32) << _shift(dtype))
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def widened(output: Array, remainder: Array | None, dtype: Any) -> Array:
+    """The inverse outside kernels, in `dtype`. It has the derivative of `output`."""
+    wide = output.astype(dtype)
+    if remainder is None:
+        return wide
+    # XLA may have skipped rounding the output, and then the remainder would count twice.
+    exact = restored(_rounded(wide, output.dtype), remainder, output.dtype)
+    return wide + lax.stop_gradient(jnp.where(jnp.isfinite(wide), exact - wide, 0))
+
+
+def _rounded(values: Array, dtype: Any) -> Array:
+    """With float32's exponents, since XLA gives a narrower range no subnormals."""
+    return lax.reduce_precision(values, jnp.finfo(jnp.float32).nexp, jnp.finfo(dtype).nmant)
 
 
 def _shift(dtype: Any) -> int:

@@ -187,7 +187,10 @@ def _reading(parent: Var, equation: JaxprEqn) -> list[JaxprEqn]:
         return array if problem.geometry.layout == "BSHD" else array.swapaxes(1, 2)
 
     def with_output_reordered(result: Result | None) -> Result | None:
-        return result and result._replace(output=reordered(result.output))
+        if result is None:
+            return None
+        output, remainder = jax.tree.map(reordered, (result.output, result.remainder))
+        return result._replace(output=output, remainder=remainder)
 
     def attend(qkv: Array, *arrays: Array) -> list[Array]:
         inputs = tree.unflatten(arrays)

@@ -69,7 +69,7 @@ def _attend(query: Array, key: Array, value: Array, axis_name: Hashable, options
         pieces(operands.qkv[:1], ids[0]),
         pieces(operands.qkv[1:], ids[1]),
     )
-    outputs, residuals, _ = map(list, zip(*results, strict=True))
+    outputs, residuals, *_ = map(list, zip(*results, strict=True))
     output = ring.collect(outputs, sequence).reshape(call.storage.output_shape)
     if not call.problem.return_residual:
         return output

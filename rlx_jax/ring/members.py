@@ -126,7 +126,7 @@ class Ring:
                 lambda seeds: dropout.position_hash(seeds, starts[None, None]), shared.dropout_seeds
             ),
         )
-        output, residual, _ = transforms.attend(self.problem, operands)
+        output, residual, *_ = transforms.attend(self.problem, operands)
         assert residual is not None
         return output, residual
 

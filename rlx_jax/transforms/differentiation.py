@@ -19,8 +19,14 @@ from rlx_jax.transforms import row_gradients
 from rlx_jax.transforms.passes import restrict
 from rlx_jax.transforms.primitives import Inputs, bind, forward_p
 
-# Of the fields of a `Result`, for `jax.checkpoint` policies.
-CHECKPOINT_NAMES = ("attention_output", "attention_residual", *["attention_statistics"] * 2)
+CHECKPOINT_NAMES = ("attention_output", "attention_residual", "attention_statistics")
+
+
+def named[Saved: tuple](saved: Saved) -> Saved:
+    """For `jax.checkpoint` policies: the output, the residual, and the rest as statistics."""
+    output, residual, *rest = saved
+    *fields, rest = map(checkpoint_name, (output, residual, rest), CHECKPOINT_NAMES)
+    return type(saved)(*fields, *rest)
 
 
 def register(primitive: Primitive) -> None:
@@ -39,7 +45,7 @@ def _forward_jvp(
     differentiated = replace(problem, gradients=_fields(direction), return_statistics=True)
     if row_gradients.names(differentiated, inputs.operands):
         differentiated = replace(differentiated, return_residual=True)
-    saved = Result._make(map(checkpoint_name, bind(differentiated, inputs), CHECKPOINT_NAMES))
+    saved = named(bind(differentiated, inputs))
     tangent = bind(differentiated, inputs._replace(saved=saved, directions=(direction,)))
 
     outputs: list[tuple[Any, Any]] = [(saved.output, tangent.output)]
