@@ -57,7 +57,7 @@ def by_rows(problem, operands, cotangent, device=CPU):
     problem = replace(problem, return_statistics=True, gradients=names)
     result = rowwise.forward(problem, operands, device)
     gradients = rowwise.backward(problem, operands, device, result, cotangent)
-    return result._replace(statistics=None), differentiable(gradients)
+    return result._replace(statistics=None, remainder=None), differentiable(gradients)
 
 
 def by_reference(problem, operands, cotangent):

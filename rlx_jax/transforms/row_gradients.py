@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from rlx_jax.backends.rowwise.remainders import restored
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import bias_gradient
 from rlx_jax.problem import Operands, Problem, Result
@@ -28,9 +29,10 @@ def compute(
         # Past the length the residual is the sink itself, so only garbage is left out.
         d_residual = jnp.where(valid | jnp.isfinite(cotangent.residual), cotangent.residual, 0)
     if operands.sinks is not None:
+        exact = restored(saved.output.astype(dtype), saved.remainder, geometry.dtype)
         output, d_output = (
-            jnp.where(valid[..., None], geometry.output.read([result.output]).astype(dtype), 0)
-            for result in (saved, cotangent)
+            jnp.where(valid[..., None], geometry.output.read([array]).astype(dtype), 0)
+            for array in (exact, cotangent.output)
         )
         weight = jnp.exp(operands.sinks[:, None] - jnp.where(empty, 0, saved.residual))
         to_sink = weight * (d_residual - (output * d_output).sum(-1))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.backends.rowwise import whole_rows
+from rlx_jax.backends.rowwise import remainders, whole_rows
 from rlx_jax.backends.rowwise.spans import (
     HeadBlock,
     Span,
@@ -108,10 +108,12 @@ def _load_rows(strip: Strip, result: Result, cotangent: Result, sees_keys: Array
     problem, (batch, heads, queries) = strip.problem, strip.spans
     live = all_of(sees_keys, strip.owned)
     block = strip.rows_of(problem.geometry.output)
-    output = strip.load(block, result.output)
     d_output = zero_unless(live, strip.load(block, cotangent.output))
     dtype = problem.accumulator_dtype
-    delta = (output.astype(dtype) * d_output.astype(dtype)).sum(-1, keepdims=True)
+    remainder = None if result.remainder is None else block.read(result.remainder)
+    output = strip.load(block, result.output).astype(dtype)
+    output = remainders.restored(output, remainder, problem.geometry.dtype)
+    delta = (output * d_output.astype(dtype)).sum(-1, keepdims=True)
     if cotangent.residual is not None:
         d_residual = take(cotangent.residual, (batch, queries, heads)).swapaxes(1, 2)
         delta -= d_residual[..., None]

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.backends.rowwise import whole_rows
+from rlx_jax.backends.rowwise import remainders, whole_rows
 from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
@@ -23,10 +23,14 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
     def step(strip: Strip, result: Result) -> Result:
         output, residual, statistics = _attend(walk, strip)
         batch, heads, queries = strip.spans
+        block, remainder = strip.rows_of(geometry.output), result.remainder
+        if remainder is not None:
+            remainder = block.write(remainder, remainders.remainder(output, geometry.dtype))
         return Result(
-            strip.rows_of(geometry.output).write(result.output, output),
+            block.write(result.output, output),
             _put_if_wanted(result.residual, (batch, queries, heads), residual.swapaxes(1, 2)),
             _put_if_wanted(result.statistics, (batch, heads, None, queries), statistics),
+            remainder,
         )
 
     batch, heads, queries = geometry.batch, geometry.num_heads, geometry.query_length
@@ -34,10 +38,10 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
         jnp.zeros(geometry.output.stored_shape, buffer_dtype(geometry.dtype)),
         jnp.zeros((batch, queries, heads), dtype) if problem.return_residual else None,
         jnp.zeros((batch, heads, 2, queries), dtype) if problem.return_statistics else None,
+        jnp.zeros(geometry.output.stored_shape, jnp.int8) if problem.return_remainder else None,
     )
     result = walk.over_strips(step, blank)
-    remainder = jnp.zeros_like(result.output, jnp.int8) if problem.return_remainder else None
-    return result._replace(output=result.output.astype(geometry.dtype), remainder=remainder)
+    return result._replace(output=result.output.astype(geometry.dtype))
 
 
 def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | None:
