@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.backends.rowwise.remainders import restored
+from rlx_jax.core import rounding
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import bias_gradient
 from rlx_jax.problem import Operands, Problem, Result
@@ -29,7 +29,7 @@ def compute(
         # Past the length the residual is the sink itself, so only garbage is left out.
         d_residual = jnp.where(valid | jnp.isfinite(cotangent.residual), cotangent.residual, 0)
     if operands.sinks is not None:
-        exact = restored(saved.output.astype(dtype), saved.remainder, geometry.dtype)
+        exact = rounding.widened(saved.output, saved.remainder, dtype)
         output, d_output = (
             jnp.where(valid[..., None], geometry.output.read([array]).astype(dtype), 0)
             for array in (exact, cotangent.output)

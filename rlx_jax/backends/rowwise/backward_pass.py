@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.backends.rowwise import remainders, whole_rows
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import (
     HeadBlock,
     Span,
@@ -18,7 +18,7 @@ from rlx_jax.backends.rowwise.spans import (
 )
 from rlx_jax.backends.rowwise.tile import Strip, Tile
 from rlx_jax.backends.rowwise.walk import Walk
-from rlx_jax.core import dropout, score, softmax
+from rlx_jax.core import dropout, rounding, score, softmax
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -111,8 +111,8 @@ def _load_rows(strip: Strip, result: Result, cotangent: Result, sees_keys: Array
     d_output = zero_unless(live, strip.load(block, cotangent.output))
     dtype = problem.accumulator_dtype
     remainder = None if result.remainder is None else block.read(result.remainder)
-    output = strip.load(block, result.output).astype(dtype)
-    output = remainders.restored(output, remainder, problem.geometry.dtype)
+    output = strip.load(block, result.output).astype(problem.geometry.dtype)
+    output = rounding.widened(output, remainder, dtype)
     delta = (output * d_output.astype(dtype)).sum(-1, keepdims=True)
     if cotangent.residual is not None:
         d_residual = take(cotangent.residual, (batch, queries, heads)).swapaxes(1, 2)

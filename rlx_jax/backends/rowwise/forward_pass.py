@@ -1,13 +1,14 @@
 """The forward pass: an online softmax over the key blocks of each strip."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from rlx_jax.backends.rowwise import remainders, whole_rows
+from rlx_jax.backends.rowwise import whole_rows
 from rlx_jax.backends.rowwise.spans import Span, Spans, buffer_dtype, put
 from rlx_jax.backends.rowwise.tile import Strip
 from rlx_jax.backends.rowwise.walk import Walk
-from rlx_jax.core import dropout, softmax
+from rlx_jax.core import dropout, rounding, softmax
 from rlx_jax.core.score import pending_unit
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
@@ -25,7 +26,7 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
         batch, heads, queries = strip.spans
         block, remainder = strip.rows_of(geometry.output), result.remainder
         if remainder is not None:
-            remainder = block.write(remainder, remainders.remainder(output, geometry.dtype))
+            remainder = block.write(remainder, _remainder(output, geometry.dtype))
         return Result(
             block.write(result.output, output),
             _put_if_wanted(result.residual, (batch, queries, heads), residual.swapaxes(1, 2)),
@@ -42,6 +43,12 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
     )
     result = walk.over_strips(step, blank)
     return result._replace(output=result.output.astype(geometry.dtype))
+
+
+def _remainder(output: Array, dtype: np.dtype) -> Array:
+    """Zero where the output may round to zero: a step down from the bits of zero is NaN."""
+    normal = abs(output) >= float(jnp.finfo(dtype).smallest_normal)
+    return rounding.remainder(jnp.where(normal, output, 0), dtype)
 
 
 def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | None:
