@@ -16,6 +16,8 @@ def remainder(exact: Array, dtype: Any, rounded: Array | None = None) -> Array:
     A kernel passes them `rounded` and widened again, which XLA would take for `exact`.
     """
     if rounded is None:
+        # A subnormal keeps none: it may round to 0, and the bits just below 0 are a NaN.
+        exact = jnp.where(abs(exact) < float(jnp.finfo(dtype).smallest_normal), 0, exact)
         rounded = _rounded(exact, dtype)
     shift = _shift(dtype)
     steps = (_bits(exact) - _bits(rounded) + 2 ** (shift - 1)) >> shift
@@ -36,8 +38,8 @@ def widened(output: Array, remainder: Array | None, dtype: Any) -> Array:
     if remainder is None:
         return wide
     # XLA may have skipped rounding the output, and then the remainder would count twice.
-    exact = restored(_rounded(wide, output.dtype), remainder, output.dtype)
-    return wide + lax.stop_gradient(jnp.where(jnp.isfinite(wide), exact - wide, 0))
+    lost = restored(_rounded(wide, output.dtype), remainder, output.dtype) - wide
+    return wide + lax.stop_gradient(jnp.where(jnp.isfinite(lost), lost, 0))
 
 
 def _rounded(values: Array, dtype: Any) -> Array:
