@@ -42,6 +42,13 @@ def assert_like_reference(function, *arguments):
         chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+def with_offsets(call):
+    """Their gradients are then accurate only with the output's remainder."""
+    call.key[...] += 2
+    call.value[...] += 8
+    return call
+
+
 def test_all_options_together():
     TPU.check(random_call(**test_conformance.OPTIONS["all_together"][1]))
 
@@ -58,7 +65,7 @@ def test_packed_groups_read_at_an_offset_and_nan_past_the_lengths():
     call.query[0, 130:] = call.query[1] = call.d_output[0, 130:] = call.d_output[1] = np.nan
     for array in (call.key, call.value):
         array[0, 140:] = array[1, 7:] = np.nan
-    TPU.check(call)
+    TPU.check(with_offsets(call))
 
 
 @pytest.mark.any_jax
@@ -67,7 +74,7 @@ def test_heads_too_many_for_one_block_are_transposed():
     small = dataclasses.replace(tiles.chip(Device("tpu", CHIP)), vmem_capacity_bytes=4 * 2**20)
     with mock.patch.object(tiles, "chip", return_value=small):
         assert "to BHSD" in str(call.explain(device=CHIP))
-        IN_FULL_TILES.check(call)
+        IN_FULL_TILES.check(with_offsets(call))
 
 
 @pytest.mark.any_jax

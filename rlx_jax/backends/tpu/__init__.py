@@ -5,10 +5,11 @@ import jax.numpy as jnp
 
 from rlx_jax.backends.contract import Strategy
 from rlx_jax.backends.tpu import backward_kernel, bias_kernel, conversion, forward_kernel, tiles
-from rlx_jax.backends.tpu.conversion import converted, planned, with_arrays
+from rlx_jax.backends.tpu.conversion import converted, planned, reordered, with_arrays
 from rlx_jax.backends.tpu.gradients import backward_inputs
 from rlx_jax.backends.tpu.launch import Pass
 from rlx_jax.backends.tpu.schedule import Schedule, smem_bytes
+from rlx_jax.core import rounding
 from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem, Result
 
@@ -51,10 +52,16 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     given = problem.geometry
     call = with_arrays(planned(problem, operands, device, tiles.forward_tiles), given, operands)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices.
-        result = forward_kernel.forward(call)
-    output = converted(result.output, call.problem.geometry, given)
-    remainder = jnp.zeros_like(output, jnp.int8) if problem.return_remainder else None
-    return result._replace(output=output, remainder=remainder)
+        result, lost = forward_kernel.forward(call)
+    used = call.problem.geometry
+    if problem.return_remainder:
+        wide = result.output.astype(jnp.float32)
+        if lost is None:  # The kernel ran in float32.
+            remainder = rounding.remainder(wide, given.dtype)
+        else:
+            remainder = rounding.remainder(wide + lost.astype(jnp.float32), given.dtype, wide)
+        result = result._replace(remainder=reordered(remainder, used, given))
+    return result._replace(output=converted(result.output, used, given))
 
 
 def backward(
@@ -63,9 +70,9 @@ def backward(
     given = problem.geometry
     call = with_arrays(planned(problem, operands, device, tiles.backward_tiles), given, operands)
     used = call.problem.geometry
-    result, cotangent = (
-        each._replace(output=converted(each.output, given, used)) for each in (result, cotangent)
-    )
+    output = rounding.widened(result.output, result.remainder, jnp.float32)
+    result = result._replace(output=reordered(output, given, used), remainder=None)
+    cotangent = cotangent._replace(output=converted(cotangent.output, given, used))
     with jax.enable_x64(False):
         inputs = backward_inputs(call, result, cotangent)
         schedule = Schedule.of(call.problem, call.operands, call.tiles)

@@ -42,9 +42,14 @@ def with_arrays(call: Pass, given: Geometry, operands: Operands) -> Pass:
     return replace(call, operands=jax.tree.map(lambda x: x.astype(_native(x.dtype)), operands))
 
 
+def reordered(array: Array, source: Geometry, target: Geometry) -> Array:
+    """An output or a gradient, in the layout of `target`."""
+    return array if source.layout == target.layout else array.swapaxes(1, 2)
+
+
 def converted(array: Array, source: Geometry, target: Geometry) -> Array:
-    """An output or a gradient, in the layout and the dtype of `target`."""
-    return (array if source.layout == target.layout else array.swapaxes(1, 2)).astype(target.dtype)
+    """Likewise, and in its dtype."""
+    return reordered(array, source, target).astype(target.dtype)
 
 
 def copies(problem: Problem, operands: Operands, passes: list[Pass]) -> tuple[str, ...]:

@@ -26,6 +26,8 @@ _COLUMN_AXIS = 3
 
 class _Outputs(NamedTuple):
     output: Any
+    # What rounding took from it, in its dtype. None of JAX's own kernels stores int8.
+    lost: Any
     rows: Any  # [heads, 8, queries]: the two statistics, then the residual.
 
 
@@ -37,7 +39,8 @@ class _Sums(NamedTuple):
     values: Any
 
 
-def forward(call: Pass) -> Result:
+def forward(call: Pass) -> tuple[Result, Array | None]:
+    """Also returns what rounding took from the output, where a remainder is wanted."""
     problem, geometry, tiles = call.problem, call.problem.geometry, call.tiles
     scalars = Schedule.of(problem, call.operands, tiles).scalars(call.operands)
     sizes = (geometry.batch, call.head_blocks, call.query_blocks, scalars.steps[0])
@@ -49,22 +52,22 @@ def forward(call: Pass) -> Result:
     widths = (LANES, LANES, geometry.value_dim)
     sums = _Sums(*(pltpu.VMEM((tiles.heads, tiles.queries, each), jnp.float32) for each in widths))
     wide = [pltpu.VMEM((tiles.keys * tiles.kv_heads, LANES), jnp.float32)] * 2
-    output, rows = call.launch(
+    stored = call.query_rows(geometry.output, geometry.dtype, is_output=True)
+    *outputs, rows = call.launch(
         partial(_kernel, call),
         "forward",
         Grid(sizes, 3, partial(Step, problem, tiles)),
         scalars,
         call.inputs(),
-        _Outputs(call.query_rows(geometry.output, geometry.dtype, is_output=True), rows),
+        _Outputs(stored, stored if problem.return_remainder else None, rows),
         (sums, wide if tiles.interleaved else None),
         matmul_columns=geometry.head_dim + geometry.value_dim,
     )
+    output, lost = jax.tree.map(lambda x: x.reshape(geometry.output.stored_shape), outputs)
     queries = slice(geometry.query_length)
-    return Result(
-        output.reshape(geometry.output.stored_shape),
-        rows[:, :, 2, queries].swapaxes(1, 2) if problem.return_residual else None,
-        rows[:, :, :2, queries] if problem.return_statistics else None,
-    )
+    residual = rows[:, :, 2, queries].swapaxes(1, 2) if problem.return_residual else None
+    statistics = rows[:, :, :2, queries] if problem.return_statistics else None
+    return Result(output, residual, statistics), lost
 
 
 def _kernel(call: Pass, step: Step, inputs: Inputs, outputs: _Outputs, scratch: tuple) -> None:
@@ -85,7 +88,7 @@ def _kernel(call: Pass, step: Step, inputs: Inputs, outputs: _Outputs, scratch: 
     @pl.when(step.column == pl.num_programs(_COLUMN_AXIS) - 1)
     def _end() -> None:
         heads = (_finish(call, step, head, sums, outputs.rows) for head in range(call.tiles.heads))
-        write_heads(outputs.output, heads)
+        write_heads(outputs.output, heads, lost=outputs.lost)
 
 
 def _widened(inputs: Inputs, key: Any, value: Any) -> Inputs:

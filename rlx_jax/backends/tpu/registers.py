@@ -49,11 +49,20 @@ def read_head(ref: Any, blocks: HeadBlocks, head: int) -> Array:
     return runs.astype(jnp.float32)[:, lanes.start - start : lanes.stop - start].astype(ref.dtype)
 
 
-def write_heads(ref: Any, heads: Iterable[Array], rows: Any = ALL_ROWS) -> None:
-    """Fills a block from its heads in float32, likewise with stores of whole runs."""
+def write_heads(ref: Any, heads: Iterable[Array], rows: Any = ALL_ROWS, lost: Any = None) -> None:
+    """Fills a block from its heads in float32, likewise with stores of whole runs.
+
+    The ref `lost`, of the same shape, takes what rounding took from them.
+    """
+
+    def store(index: tuple, values: Array) -> None:
+        ref[index] = values.astype(ref.dtype)
+        if lost is not None:  # Read back, since a compiler may cancel a cast and its inverse.
+            lost[index] = (values - ref[index].astype(jnp.float32)).astype(lost.dtype)
+
     if len(ref.shape) == 3:  # BHSD
         for head, values in enumerate(heads):
-            ref[head, rows] = values.astype(ref.dtype)
+            store((head, rows), values)
         return
     stored = 0
     unstored: list[Array] = []
@@ -62,5 +71,5 @@ def write_heads(ref: Any, heads: Iterable[Array], rows: Any = ALL_ROWS) -> None:
         width = joined.shape[1]
         whole = width if stored + width == ref.shape[1] else width // LANES * LANES
         if whole:
-            ref[rows, pl.ds(stored, whole)] = joined[:, :whole].astype(ref.dtype)
+            store((rows, pl.ds(stored, whole)), joined[:, :whole])
         stored, unstored = stored + whole, [joined[:, whole:]] if whole < width else []

@@ -203,6 +203,8 @@ def _sized(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
             total += padded_bytes(shape, 4 + 2 * operands.bias.dtype.itemsize)
     else:
         total += sums(tiles.heads, tiles.queries, geometry.value_dim, LANES, LANES)
+        if itemsize < 4:  # What rounding takes from the output. Training then has the same tiles.
+            total += blocks(tiles.queries, tiles.heads, "output")
         total += tiles.interleaved * sums(tiles.kv_heads, tiles.keys, LANES, LANES)
         scores *= tiles.heads // tiles.kv_heads if tiles.queries <= FEW_QUERIES else 1
     # One head's operands, widened to float32 to be masked, are live beside its scores.
