@@ -1,8 +1,11 @@
 """Times rlx_jax and every installed peer on this machine's device, and checks each output."""
 
 import argparse
+import dataclasses
 import fnmatch
+import functools
 import importlib.metadata
+import importlib.util
 import os
 import shlex
 import sys
@@ -12,10 +15,10 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks.cases import Case, Result, Settings, Step
-from benchmarks.contenders import CONTENDERS, OURS, installed_peers
+from benchmarks.cases import Case, Result, Settings, by_workload, equal_calls, run_cases
+from benchmarks.contenders import CONTENDERS, OURS, TORCH, installed_peers
 from benchmarks.report import Run, markdown, write_report
-from benchmarks.workers import run_in_process, run_in_workers
+from benchmarks.workers import Step, run_in_process, run_in_workers
 from benchmarks.workloads import CONFIGS, ConfigError, load_workloads
 
 _PACKAGES = ("jax", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "tokamax", "flash-attn3-jax")
@@ -36,7 +39,7 @@ def main(command_line: list[str]) -> int:
 
     command = shlex.join(["python", "-m", "benchmarks", *command_line])
     name = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
-    run = Run(command, name, device.platform, _versions(), results=[])
+    run = Run(command, name, device.platform, _versions(cases), results=[])
     _record(_events(cases, arguments, device), cases, run, arguments.output)
     print(markdown(run), flush=True)
 
@@ -57,6 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", nargs="+", metavar="PATTERN", help="only these workloads, such as 'd128-*'")
     add("--passes", nargs="+", choices=("forward", "train"), default=("forward", "train"))
     add("--peers", nargs="*", choices=peers, help="default: all that are installed; may be empty")
+    add(
+        "--torch",
+        nargs="*",
+        metavar="PATTERN",
+        help="time PyTorch too: on these groups, or else on all; needs the torch extra",
+    )
     add("--implementation", help="of rlx_jax; default: its own choice")
     add("--output", type=Path, default=Path("results"), help="a folder; default: %(default)s")
     add(
@@ -75,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=Settings().score_limit / 1e9,
         metavar="GB",
-        help="skip the xla peer when its score matrix is larger; default: %(default)g",
+        help="skip XLA and unfused PyTorch when the score matrix is larger; default: %(default)g",
     )
     return parser
 
@@ -87,17 +96,30 @@ def _select_cases(arguments: argparse.Namespace, platform: str) -> list[Case]:
     names = [name for group in groups for name in workloads[group]]
     names = _matching(names, arguments.rows, f"{path}: --rows")
     peers = installed_peers(platform) if arguments.peers is None else arguments.peers
+    with_torch = _torch_groups(list(workloads), arguments.torch, path, platform)
     cases = [
         Case(group, name, workload, pass_name, contender)
         for group in groups
         for name, workload in workloads[group].items()
         for pass_name in workload.passes
-        for contender in dict.fromkeys([OURS, *peers])
+        for contender in dict.fromkeys([OURS, *peers, *[TORCH] * (group in with_torch)])
         if name in names and pass_name in arguments.passes
     ]
     if not cases:
         raise ConfigError(f"{path}: the filters leave nothing to time (decode has no train pass)")
     return cases
+
+
+def _torch_groups(
+    groups: list[str], patterns: list[str] | None, path: Path, platform: str
+) -> list[str]:
+    if patterns is None:
+        return []
+    if platform == "tpu":
+        raise ConfigError("--torch needs a GPU or a CPU, not a TPU")
+    if not importlib.util.find_spec("torch"):
+        raise ConfigError("--torch needs PyTorch: install the torch extra, as with EXTRAS=torch")
+    return _matching(groups, patterns, f"{path}: --torch")
 
 
 def _matching(names: list[str], patterns: list[str] | None, source: str) -> list[str]:
@@ -110,27 +132,36 @@ def _matching(names: list[str], patterns: list[str] | None, source: str) -> list
 def _events(
     cases: list[Case], arguments: argparse.Namespace, device: jax.Device
 ) -> Iterator[Step | Result]:
-    settings = Settings(arguments.implementation, arguments.score_limit * 1e9)
+    """Runs the first of each group of equal calls."""
+    firsts = [first for first, *_ in equal_calls(cases)]
+    runner = functools.partial(
+        run_cases, Settings(arguments.implementation, arguments.score_limit * 1e9)
+    )
     count = arguments.workers or 0
     if arguments.workers is None and device.platform == "gpu":
         memory = (device.memory_stats() or {}).get("bytes_limit", 0)
         count = max(1, min(2 * (os.cpu_count() or 1), int(memory / _GPU_BYTES_PER_WORKER)))
-    if count > 0:
-        return run_in_workers(cases, settings, count, arguments.timeout)
-    return run_in_process(cases, settings)
+    if count <= 0:
+        return run_in_process(by_workload(firsts), runner)
+    preload = ["benchmarks.cases"]
+    if any(case.contender == "tokamax" for case in cases):
+        preload.append("benchmarks.tokamax_peer")
+    return run_in_workers(by_workload(firsts), runner, Result.of, count, arguments.timeout, preload)
 
 
 def _record(events: Iterator[Step | Result], cases: list[Case], run: Run, folder: Path) -> None:
     """Shows progress, and rewrites the report after each result so that a cut run loses none."""
-    order = [(case.group, case.name, case.pass_name, case.contender) for case in cases]
+    sharing = {_key(group[0]): group for group in equal_calls(cases)}
+    order = {_key(case): index for index, case in enumerate(cases)}
     interval = 0.1 if sys.stderr.isatty() else 5  # Keeps a log short.
     with tqdm(total=len(cases), unit="case", mininterval=interval, miniters=0) as progress:
         for event in events:
             if isinstance(event, Result):
-                run.results.append(event)
-                run.results.sort(
-                    key=lambda x: order.index((x.group, x.name, x.pass_name, x.contender))
-                )
+                run.results += [
+                    dataclasses.replace(event, group=case.group, name=case.name)
+                    for case in sharing[_key(event)]
+                ]
+                run.results.sort(key=lambda result: order[_key(result)])
                 write_report(run, folder)
             elif case := event.case:
                 step = f"{event.action} {case.name} {case.pass_name} {case.contender}"
@@ -138,10 +169,15 @@ def _record(events: Iterator[Step | Result], cases: list[Case], run: Run, folder
             progress.update(len(run.results) - progress.n)
 
 
-def _versions() -> dict[str, str]:
+def _key(case: Case | Result) -> tuple[str, ...]:
+    return case.group, case.name, case.pass_name, case.contender
+
+
+def _versions(cases: list[Case]) -> dict[str, str]:
+    has_torch = any(case.contender == TORCH for case in cases)
     return {
         package: distribution.version
-        for package in _PACKAGES
+        for package in _PACKAGES + ("torch",) * has_torch
         for distribution in importlib.metadata.distributions(name=package)
     }
 

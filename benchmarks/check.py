@@ -20,6 +20,7 @@ type Sample = dict[str, jax.Array]
 TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 5e-3}
 # One wrong token among thousands barely moves an array's norm, so each token has a limit too.
 TOKEN_TOLERANCE = 0.3
+SCORES_AT_ONCE = 2**28
 
 
 class Accuracy(NamedTuple):
@@ -81,14 +82,23 @@ def judge(workload: Workload, errors: Sample) -> Accuracy:
 def _dense(
     operands: Operands, start: jax.Array, end: jax.Array, softcap: float | None
 ) -> jax.Array:
-    query, key = operands["query"], operands["key"]
-    scores = jnp.matmul(query, key.T, precision="highest") * query.shape[-1] ** -0.5
-    if softcap:
-        scores = softcap * jnp.tanh(scores / softcap)
-    index = jnp.arange(len(key))
-    is_visible = (start[:, None] <= index) & (index < end[:, None])
-    weights = jax.nn.softmax(jnp.where(is_visible, scores + operands.get("bias", 0), -1e30))
-    return jnp.matmul(weights * is_visible, operands["value"], precision="highest")
+    key, value = operands["key"], operands["value"]
+
+    def one_query(row: tuple) -> jax.Array:
+        query, bias, start, end = row
+        scores = jnp.matmul(query, key.T, precision="highest") * len(query) ** -0.5
+        if softcap:
+            scores = softcap * jnp.tanh(scores / softcap)
+        index = jnp.arange(len(key))
+        is_visible = (start <= index) & (index < end)
+        weights = jax.nn.softmax(jnp.where(is_visible, scores + bias, -1e30))
+        return jnp.matmul(weights * is_visible, value, precision="highest")
+
+    rows = (operands["query"], operands.get("bias", jnp.zeros(len(start))), start, end)
+    block = SCORES_AT_ONCE >> (len(key) - 1).bit_length()
+    if len(start) <= block:
+        return jax.vmap(one_query)(rows)
+    return jax.lax.map(jax.checkpoint(one_query), rows, batch_size=block)
 
 
 def _by_name(operands: Operands) -> Operands:

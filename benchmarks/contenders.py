@@ -1,11 +1,8 @@
 """Each library's fastest spelling of a workload, and the two passes built on it."""
 
 import importlib.util
-import logging
-import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +14,7 @@ from benchmarks.workloads import Pass, Workload
 from rlx_jax.backends.tpu.splash_peer import splash_attention
 
 OURS = "rlx_jax"
+TORCH = "torch"  # Not a JAX peer: see torch_peer.py.
 
 type Attention = Callable[..., jax.Array]  # (workload, operands, indices, **options)
 type Outputs = tuple[jax.Array, Operands]  # the output, and the gradients of a train pass
@@ -110,24 +108,10 @@ def _cudnn_binding(workload: Workload, operands: Operands, indices: Indices) -> 
 
 
 def _tokamax(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
-    # tokamax imports this large profiler for its own benchmarks only.
-    sys.modules.setdefault("xprof.cli.tools", mock.Mock())
-    from tokamax._src.ops.attention import api, base
+    from benchmarks import tokamax_peer
 
-    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns at length of every untuned shape.
     _refuse(softcap_before_bias=workload.softcap and workload.bias)
-    arguments = unpack(operands)
-    options = {"bias": operands.get("bias"), "logits_soft_cap": workload.softcap}
-    if workload.documents or workload.is_shifted:
-        # Only the operation behind the public call takes a range of keys for each query.
-        is_causal = workload.causal and not workload.decode
-        key_end = None if is_causal else indices.key_end[:, None]
-        mask = base.Mask(k_start=indices.key_start[:, None], k_end=key_end, is_causal=is_causal)
-        name = "mosaic_tpu" if jax.default_backend() == "tpu" else "mosaic_gpu"
-        return api.IMPLEMENTATIONS[name](*arguments, mask=mask, **options)
-    # Query lengths would become a dense mask, and padded queries are not checked.
-    options |= {**common_options(workload, indices), "query_seq_lengths": None}
-    return api.dot_product_attention(*arguments, implementation="mosaic", **options)
+    return tokamax_peer.attention(workload, operands, indices)
 
 
 def _fa3(workload: Workload, operands: Operands, indices: Indices) -> jax.Array:
@@ -193,3 +177,4 @@ CONTENDERS: dict[str, Attention] = {
     "fa3": _fa3,
     "splash": _splash,
 }
+COLUMNS = (*CONTENDERS, TORCH)

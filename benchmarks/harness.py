@@ -5,6 +5,7 @@ compiled = harness.compile(pass_function(harness.workload, "train"))
 seconds, accuracy = harness.measure(compiled, "train")
 """
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable
@@ -22,6 +23,17 @@ from rlx_jax import timing
 REST_SECONDS = 0.1
 # XLA's search over matmul kernels takes minutes, and needs the GPU to itself.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+@dataclasses.dataclass
+class Unjitted:
+    """A function to time as it is."""
+
+    function: Callable
+    trace = lower = NotImplemented  # Without these, the profiler would put a `jit` around it.
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 class Harness:
@@ -61,12 +73,14 @@ class Harness:
     def check(self, outputs: Outputs, pass_name: Pass) -> Accuracy:
         return judge(self.workload, self._measure_errors[pass_name](outputs, self._expected))
 
-    def measure(self, compiled: Callable, pass_name: Pass) -> tuple[float, Accuracy]:
+    def measure(
+        self, compiled: Callable, pass_name: Pass, to_jax: Callable[[Any], Outputs] = tuple
+    ) -> tuple[float, Accuracy]:
         """Returns the median time in seconds, and the accuracy of a timed call's outputs."""
         jax.block_until_ready(self._expected)
         time.sleep(REST_SECONDS)
         outputs, seconds = timing.measure(compiled, self.inputs)
-        return seconds, self.check(outputs, pass_name)
+        return seconds, self.check(to_jax(outputs), pass_name)
 
 
 def _compile_untimed(function: Callable, *shapes: Any) -> jax.stages.Compiled:

@@ -71,15 +71,13 @@ def _make_cache(workload: Workload, operands: Operands, indices: Indices) -> Cac
 
 
 def _make_indices(workload: Workload) -> Indices:
-    documents = workload.documents or (workload.q_len,)
-    document_lengths = np.tile(documents, workload.batch)
-    segment_ids = np.repeat(np.arange(len(documents)), documents)
+    document_lengths = np.tile(workload.documents or workload.q_len, workload.batch)
     arrays = (
         workload.query_lengths(),
         workload.key_lengths(),
         workload.key_lengths() - workload.q_len,
         *workload.key_bounds(),
-        np.tile(segment_ids, (workload.batch, 1)),
+        np.tile(workload.segment_ids(), (workload.batch, 1)),
         document_lengths[None],
         np.cumsum([0, *document_lengths]),
     )

@@ -5,13 +5,11 @@ A second table gives the Python time of eager calls.
 """
 
 import argparse
-import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +21,7 @@ from tabulate import tabulate
 
 from benchmarks import eager
 from benchmarks.harness import REST_SECONDS, UNTUNED
+from benchmarks.workers import Step, run_in_workers
 from examples import train_encoder
 from rlx_jax import timing
 from rlx_jax.flax import MultiHeadAttention, attention_fn
@@ -100,53 +99,41 @@ class Measurement(NamedTuple):
     gradient: np.ndarray  # Of the first input.
 
 
-def prepare(name: str, contender: str, batch: int, autotune: bool) -> Callable[[], Measurement]:
-    """Does what needs only the host, and returns the function that does the rest."""
-    model = MODELS[name]
-    sized = model._replace(input_shape=(batch, *model.input_shape[1:]))
-    step, shapes = training_step(sized, contender)
+class Case(NamedTuple):
+    model: str
+    contender: str = ""
+    batch: int = 0
+
+
+_EAGER = Case("eager")
+
+
+def _run(autotune: bool, cases: list[Case]) -> Iterator[Step | tuple[Case, Any]]:
+    """Runs a worker's one case, and gives it with a `Measurement` or the eager table."""
+    (case,) = cases
+    if case == _EAGER:
+        measure = eager.prepare()
+        yield from (Step("wait"), Step("time", case))
+        yield case, measure()
+        return
+    model = MODELS[case.model]
+    sized = model._replace(input_shape=(case.batch, *model.input_shape[1:]))
+    step, shapes = training_step(sized, case.contender)
     lowered, arguments = jax.jit(step).lower(*shapes), _host_arguments(*shapes)
     untuned = None if autotune else lowered.compile(UNTUNED)
-
-    def measure() -> Measurement:
-        compiled = untuned or lowered.compile()
-        on_device = jax.block_until_ready(jax.device_put(arguments))
-        time.sleep(REST_SECONDS)
-        outputs, seconds = timing.measure(compiled, *on_device, repeats=5)
-        gradient = np.asarray(outputs[0])[0].astype(np.float32)
-        return Measurement(jax.devices()[0].device_kind, seconds, gradient)
-
-    return measure
+    yield from (Step("wait"), Step("compile", case))
+    compiled = untuned or lowered.compile()  # Autotuning needs the GPU to itself.
+    yield Step("time", case)
+    on_device = jax.block_until_ready(jax.device_put(arguments))
+    time.sleep(REST_SECONDS)
+    outputs, seconds = timing.measure(compiled, *on_device, repeats=5)
+    gradient = np.asarray(outputs[0])[0].astype(np.float32)
+    yield case, Measurement(jax.devices()[0].device_kind, seconds, gradient)
 
 
-class Job:
-    """Prepares at once, in a process of its own: tracing holds the GIL, and a case may crash."""
-
-    def __init__(self, name: str, prepare: Callable[[], Callable[[], Any]]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, far_end = context.Pipe()
-        self._process = context.Process(None, _serve, name, (far_end, prepare), daemon=True)
-        self._process.start()
-        far_end.close()
-
-    def run(self, timeout: float) -> Any:
-        """Gives the job the device, and returns its result, or None if it failed."""
-        try:
-            self._connection.send("your turn")
-            if self._connection.poll(timeout):
-                return self._connection.recv()
-            print(f"{self._process.name}: no answer in {timeout:g} s", file=sys.stderr)
-        except (EOFError, ConnectionError):
-            print(f"{self._process.name}: its process ended", file=sys.stderr)
-        finally:
-            self._process.kill()  # Frees its device memory for the next.
-        return None
-
-
-def _serve(connection: Connection, prepare: Callable[[], Callable[[], Any]]) -> None:
-    measure = prepare()
-    connection.recv()
-    connection.send(measure())
+def _lost(case: Case, loss: str, note: str) -> tuple[Case, Any]:
+    print(f"{case.model} {case.contender}: {loss} in the {note}", file=sys.stderr)
+    return case, None
 
 
 def compare(measurements: dict[str, Measurement | None]) -> dict[str, Any]:
@@ -169,7 +156,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", nargs="+", choices=rows, default=rows)
     add("--batch", type=int, help="in place of each model's own batch size")
     add("--autotune", action="store_true", help="XLA's defaults: slow, but fairest to Flax")
-    add("--timeout", type=float, help="seconds for each case; default: 40, or 400 to autotune")
+    add(
+        "--timeout",
+        type=float,
+        default=400,
+        help="seconds to compile a case, a fifth of it to time one; default: %(default)g",
+    )
     return parser
 
 
@@ -181,31 +173,28 @@ def _print_table(title: str, rows: list[dict[str, Any]], digits: str) -> None:
 def main(command_line: list[str]) -> int:
     """Returns 0 if every case ran, and all contenders gave the same gradients."""
     choices = _parser().parse_args(command_line)
-    timeout = choices.timeout or (400 if choices.autotune else 40)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The jobs share the GPU.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
     names = [name for name in MODELS if name in choices.rows]
     batches = {name: choices.batch or MODELS[name].input_shape[0] for name in names}
-    jobs = {
-        (name, x): Job(f"{name} {x}", partial(prepare, name, x, batch, choices.autotune))
-        for name, batch in batches.items()
-        for x in CONTENDERS
-    }
-    eager_job = Job("eager", eager.prepare) if "eager" in choices.rows else None
+    steps = [Case(name, x, batch) for name, batch in batches.items() for x in CONTENDERS]
+    jobs = [[case] for case in steps + [_EAGER] * ("eager" in choices.rows)]
+    runner, preload = partial(_run, choices.autotune), ["benchmarks.eager", "optax"]
+    events = run_in_workers(jobs, runner, _lost, len(jobs), choices.timeout, preload)
+    results = dict(event for event in events if not isinstance(event, Step))
 
-    results = {case: job.run(timeout) for case, job in jobs.items()}
     rows: list[dict[str, Any]] = [
-        {"model": name, "batch": batch} | compare({x: results[name, x] for x in CONTENDERS})
+        {"model": name, "batch": batch}
+        | compare({x: results[Case(name, x, batch)] for x in CONTENDERS})
         for name, batch in batches.items()
     ]
     if rows:
-        device = next((x.device for x in results.values() if x), "no device")
+        device = next((results[case].device for case in steps if results[case]), "no device")
         matmuls = "as XLA tunes them" if choices.autotune else "by cuBLAS alone (see --autotune)"
         title = f"Training steps on {device}, JAX {jax.__version__}, with matmuls {matmuls}"
         _print_table(title, rows, ".3g")
-    # Last, when nothing else keeps the cores busy.
-    if eager_rows := eager_job and eager_job.run(timeout):
+    if eager_rows := results.get(_EAGER):
         _print_table("Eager calls, repeated with the same shapes", eager_rows, ".0f")
-    ran = all(results.values()) and (eager_rows or not eager_job)
+    ran = all(results.values())
     return not (ran and all(row["gradient difference"] < _LARGEST_DIFFERENCE for row in rows))
 
 

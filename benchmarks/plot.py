@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import COLUMNS, OURS
 from benchmarks.report import Run
 
 _PANELS = {
@@ -16,7 +16,7 @@ _PANELS = {
 }
 _STYLES = {
     contender: {"marker": marker, "color": f"C{index}", "fillstyle": "none"}
-    for index, (contender, marker) in enumerate(zip(CONTENDERS, "os^vDP", strict=True))
+    for index, (contender, marker) in enumerate(zip(COLUMNS, "os^vDPX", strict=True))
 }
 _STYLES[OURS]["fillstyle"] = "full"
 
@@ -40,7 +40,7 @@ def write_plot(run: Run, path: Path) -> None:
         panel.grid(alpha=0.3)
     panels[0].set_yticks(range(len(rows)), [f"{row.name} {row.pass_name}" for row in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.suptitle(f"{run.device}, JAX {run.versions['jax']}")
     figure.savefig(path, dpi=100)
 

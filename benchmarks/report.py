@@ -1,8 +1,10 @@
-"""Writes a run as JSON and as Markdown tables."""
+"""Writes a run as JSON and as Markdown tables. As a command, prints a line for each workload."""
 
+import argparse
 import dataclasses
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import pydantic
 from tabulate import tabulate
 
 from benchmarks.cases import Result
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import COLUMNS, OURS, TORCH
 
 # Below about this many operations a byte, memory sets the pace.
 _MEMORY_BOUND_INTENSITY = {"cpu": 10, "gpu": 250, "tpu": 250}
@@ -30,14 +32,18 @@ class Row(NamedTuple):
 
     @property
     def best_peer(self) -> str | None:
-        peers = [peer for peer in self.results if peer != OURS]
+        peers = [peer for peer in self.results if peer not in (OURS, TORCH)]
         times = [(time, peer) for peer in peers if (time := self.checked_time(peer))]
         return min(times)[1] if times else None
 
     @property
     def speed_up(self) -> float | None:
-        ours, best = self.checked_time(OURS), self.checked_time(self.best_peer or "")
-        return best / ours if ours and best else None
+        """Over the fastest JAX peer."""
+        return self.speed_up_over(self.best_peer or "")
+
+    def speed_up_over(self, contender: str) -> float | None:
+        ours, theirs = self.checked_time(OURS), self.checked_time(contender)
+        return theirs / ours if ours and theirs else None
 
 
 @dataclasses.dataclass
@@ -56,7 +62,7 @@ class Run:
 
     def contenders(self) -> list[str]:
         present = {result.contender for result in self.results}
-        return [contender for contender in CONTENDERS if contender in present]
+        return [contender for contender in COLUMNS if contender in present]
 
 
 RUN_JSON = pydantic.TypeAdapter(Run)
@@ -72,22 +78,42 @@ def markdown(run: Run) -> str:
     clock = "the device time of all kernels in a call" if run.platform == "gpu" else "wall clock"
     method = (
         f"`{run.command}` on {run.device} with {versions}.\n"
-        f"Times are in µs: {clock}, median of 9. Speed-ups are over the best peer.\n"
+        f"Times are in µs: {clock}, median of 9. Speed-ups are over the best JAX peer.\n"
         "Rate, temporary memory, compile time and relative error are those of rlx_jax."
     )
     sections = (method, _notes(run), _times_table(run), _means_table(run))
     return "\n\n".join(filter(None, sections))
 
 
+def compact_table(run: Run) -> str:
+    """One line for each workload, with both of its passes."""
+    lines: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for row in run.rows():
+        ours, best = row.results.get(OURS), row.results.get(row.best_peer or "")
+        title = row.pass_name.capitalize()
+        lines[row.group, row.name] |= {
+            "Group": row.group,
+            "Workload": row.name,
+            "Interface": ours.interface if ours else "",
+            title: _time(ours),
+            f"{title}: best peer": f"{_time(best)} {best.contender}" if best else "",
+            f"{title}: speed-up": _ratio(row.speed_up),
+            f"{title}: over PyTorch": _ratio(row.speed_up_over(TORCH)),
+        }
+    return _table(list(lines.values()))
+
+
 def _times_table(run: Run) -> str:
-    peers = [contender for contender in run.contenders() if contender != OURS]
+    contenders = [contender for contender in run.contenders() if contender != TORCH]
     lines = []
     for row in run.rows():
-        ours = row.results.get(OURS)
+        ours, torch = row.results.get(OURS), row.results.get(TORCH)
         line = {"Workload": row.name, "Pass": row.pass_name}
         line["Implementation"] = (ours and ours.implementation) or ""
-        line |= {contender: _time(row.results.get(contender)) for contender in (OURS, *peers)}
+        line |= {contender: _time(row.results.get(contender)) for contender in contenders}
         line |= {"Best peer": row.best_peer or "", "Speed-up": _ratio(row.speed_up)}
+        line["PyTorch"] = f"{_time(torch)} {torch.implementation or ''}" if torch else ""
+        line["Over PyTorch"] = _ratio(row.speed_up_over(TORCH))
         lines.append(line | _details(ours, run.platform))
     return _table(lines)
 
@@ -115,36 +141,41 @@ def _means_table(run: Run) -> str:
             "Forward": _mean([row for row in rows if row.pass_name == "forward"]),
             "Train": _mean([row for row in rows if row.pass_name == "train"]),
             "Both": _mean(rows),
-            "Lowest row": _ratio(min(_speed_ups(rows), default=None)),
+            "Lowest row": _summary(min, [row.speed_up for row in rows]),
+            "Lowest over PyTorch": _summary(min, [row.speed_up_over(TORCH) for row in rows]),
         }
         for group, rows in groups.items()
     ]
-    return _table(lines)
-
-
-def _speed_ups(rows: list[Row]) -> list[float]:
-    return [row.speed_up for row in rows if row.speed_up]
+    return _table(lines) if run.contenders() != [OURS] else ""
 
 
 def _mean(rows: list[Row]) -> str:
-    if not (ratios := _speed_ups(rows)):
+    return _summary(statistics.geometric_mean, [row.speed_up for row in rows])
+
+
+def _summary(reduce: Callable[[list[float]], float], ratios: list[float | None]) -> str:
+    if not (known := [ratio for ratio in ratios if ratio]):
         return ""
-    coverage = f" ({len(ratios)} of {len(rows)} rows)" if len(ratios) < len(rows) else ""
-    return _ratio(statistics.geometric_mean(ratios)) + coverage
+    coverage = f" ({len(known)} of {len(ratios)} rows)" if len(known) < len(ratios) else ""
+    return _ratio(reduce(known)) + coverage
 
 
 def _notes(run: Run) -> str:
-    """What went wrong. A peer's reason for refusing is routine, and stays in the JSON."""
+    """What went wrong. A JAX peer's reason for refusing is routine, and stays in the JSON."""
     return "\n".join(
         f"- {result.contender}, {result.name} {result.pass_name}, {result.status}: {result.note}"
         for result in run.results
         if result.status != "ok"
-        and (result.contender == OURS or result.status not in ("refused", "skipped"))
+        and (result.contender in (OURS, TORCH) or result.status not in ("refused", "skipped"))
     )
 
 
 def _table(lines: list[dict[str, str]]) -> str:
-    return tabulate(lines, "keys", "github", disable_numparse=True)
+    """Leaves out the columns that are empty."""
+    titles = dict.fromkeys(title for line in lines for title in line)
+    columns = {title: [line.get(title, "") for line in lines] for title in titles}
+    filled = {title: cells for title, cells in columns.items() if any(cells)}
+    return tabulate(filled, "keys", "github", disable_numparse=True)
 
 
 def _time(result: Result | None) -> str:
@@ -161,3 +192,18 @@ def _number(value: float | None) -> str:
 
 def _ratio(value: float | None) -> str:
     return f"{value:.2f}×" if value else ""  # noqa: RUF001
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("path", type=Path, help="the results.json of a run")
+    path = parser.parse_args().path
+    try:
+        run = RUN_JSON.validate_json(path.read_bytes())
+    except (OSError, pydantic.ValidationError) as error:
+        parser.exit(2, f"{path}: cannot read a run's results: {error}\n")
+    print(compact_table(run), _means_table(run), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

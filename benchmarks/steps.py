@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from tabulate import tabulate
 
 import rlx_jax
+from benchmarks.harness import Unjitted
 from benchmarks.inputs import make_inputs, unpack
 from benchmarks.workloads import Workload, load_workloads
 from rlx_jax import timing
@@ -32,20 +32,6 @@ CACHES: dict[str, tuple[Callable[..., Cache], int]] = {
 def step(cache: Cache, query: jax.Array, key: jax.Array, value: jax.Array) -> tuple:
     cache = cache.append(key, value)
     return cache, rlx_jax.cached_attention(query, cache)
-
-
-@dataclass
-class _Steps:
-    """Hands each step the cache that the last one left."""
-
-    compiled: Callable
-    cache: Cache
-    token: tuple
-    trace = lower = NotImplemented  # Without these, the profiler would put a `jit` around this.
-
-    def __call__(self) -> jax.Array:
-        self.cache, output = self.compiled(self.cache, *self.token)
-        return output
 
 
 def prepare(workload: Workload, name: str) -> Callable[[], float]:
@@ -74,9 +60,15 @@ def prepare(workload: Workload, name: str) -> Callable[[], float]:
     checking = jax.jit(expected).lower(cache_shape.lengths).compile()
 
     def measure() -> float:
-        steps = _Steps(stepping, *starting())
-        _, seconds = timing.measure(steps)
-        output, right = np.float32(steps()), np.float32(checking(steps.cache.lengths))
+        cache, token = starting()
+
+        def next_step() -> jax.Array:
+            nonlocal cache
+            cache, output = stepping(cache, *token)
+            return output
+
+        _, seconds = timing.measure(Unjitted(next_step))
+        output, right = np.float32(next_step()), np.float32(checking(cache.lengths))
         if not np.linalg.norm(output - right) <= _LARGEST_ERROR * np.linalg.norm(right):
             raise RuntimeError(f"the output of a step is wrong: {name}, {workload}")
         return seconds

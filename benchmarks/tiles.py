@@ -17,10 +17,10 @@ import pydantic
 from tabulate import tabulate
 
 from benchmarks import ours
-from benchmarks.cases import Case, Result, Settings, Step, run_cases
+from benchmarks.cases import Case, Result, Settings, by_workload, fastest_first, run_cases
 from benchmarks.contenders import OURS
 from benchmarks.inputs import make_inputs
-from benchmarks.workers import run_in_workers
+from benchmarks.workers import Step, run_in_workers
 from benchmarks.workloads import CONFIGS, ConfigError, Pass, Workload, load_workloads, read_config
 from rlx_jax.backends.hopper import backward_rule, budget, forward_rule
 from rlx_jax.backends.hopper.tiles import BackwardTiles, DecodeTiles, ForwardTiles
@@ -85,9 +85,9 @@ def _changed(pass_name: Pass, changes: Changes) -> AbstractContextManager:
     return mock.patch.object(_RULES[pass_name], "choose", choose_changed)
 
 
-def _run_changed(cases: list[Case], settings: Settings) -> Iterator[Step | Result]:
+def _run_changed(cases: list[Case]) -> Iterator[Step | Result]:
     with _changed(cases[0].pass_name, json.loads(cases[0].name)):
-        yield from run_cases(cases, settings)
+        yield from run_cases(Settings("mosaic_gpu"), cases)
 
 
 def main(command_line: list[str]) -> None:
@@ -112,10 +112,10 @@ def main(command_line: list[str]) -> None:
         Case(arguments.row, json.dumps(changes), workload, arguments.pass_name, OURS)
         for changes in candidates(workload, arguments.pass_name, space)
     ]
-    workers = os.cpu_count() or 1
-    events = run_in_workers(cases, Settings("mosaic_gpu"), workers, _TIMEOUT_SECONDS, _run_changed)
-    results = [event for event in events if isinstance(event, Result)]
-    results.sort(key=lambda result: (result.status != "ok", result.microseconds or 0))
+    jobs, count = by_workload(cases), os.cpu_count() or 1
+    preload = ["benchmarks.cases"]
+    events = run_in_workers(jobs, _run_changed, Result.of, count, _TIMEOUT_SECONDS, preload)
+    results = sorted((event for event in events if isinstance(event, Result)), key=fastest_first)
     lines = [("the rule" if x.name == "{}" else x.name, x.status, x.microseconds) for x in results]
     print(tabulate(lines, ["Tile", "Status", "µs"], "github", floatfmt=".1f"))
 

@@ -87,6 +87,10 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
         return ("forward",) if self.decode or self.interface == "onnx" else ("forward", "train")
 
     @property
+    def interface_name(self) -> str:
+        return "packed" if self.packed else "paged cache" if self.page_size else self.interface
+
+    @property
     def is_shifted(self) -> bool:
         """Whether the queries' place at the end of the cache changes what they see."""
         return self.decode and (self.q_len > 1 or self.window is not None)
@@ -98,6 +102,11 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.batch, self.q_len, self.heads, self.v_dim)
+
+    def as_peers_see_it(self) -> Self:
+        """Without the fields that change only how rlx_jax is called."""
+        names = ("dense_mask", "reproducible", "interface", "page_size")
+        return self.model_copy(update={name: Workload.model_fields[name].default for name in names})
 
     def operand_shapes(self) -> dict[str, tuple[int, ...]]:
         """The arrays that a train pass differentiates."""
@@ -119,6 +128,10 @@ class Workload(pydantic.BaseModel, frozen=True, extra="forbid"):
         if self.lengths and not self.decode:
             return np.minimum(self.key_lengths(), self.q_len)
         return np.full(self.batch, self.q_len, np.int32)
+
+    def segment_ids(self) -> np.ndarray:
+        documents = self.documents or (self.q_len,)
+        return np.repeat(np.arange(len(documents)), documents)
 
     def key_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Two [B, Sq] arrays: a query sees the keys with `start <= index < end`."""

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import contenders, harness, tiles
+from benchmarks import check, contenders, harness, tiles
 from benchmarks.__main__ import main
-from benchmarks.cases import Case, Result, Settings, Step, run_cases
-from benchmarks.contenders import OURS, pass_function
-from benchmarks.report import Run, markdown
-from benchmarks.workers import run_in_workers
+from benchmarks.cases import Case, Result, Settings, equal_calls, run_cases
+from benchmarks.contenders import OURS, TORCH, pass_function
+from benchmarks.report import Run, compact_table, markdown
+from benchmarks.workers import Step, run_in_workers
 from benchmarks.workloads import CONFIGS, ConfigError, Workload, load_workloads
 
 SIZES = {"batch": 4, "q_len": 12, "heads": 4, "head_dim": 8, "dtype": "float32"}
@@ -36,6 +36,7 @@ def config(tmp_path):
 def test_shipped_files_load_with_their_defaults():
     assert set(load_workloads(CONFIGS / "cpu.toml")) == {"short", "long"}
     assert sum(map(len, load_workloads(CONFIGS / "models.toml").values())) == 40
+    assert len(load_workloads(CONFIGS / "scaling.toml")["scaling"]) == 12
     row = load_workloads()["dense"]["d128-4k"]
     assert (row.kv_len, row.kv_heads, row.v_dim, row.dtype) == (4096, 16, 128, "bfloat16")
     assert row.flops("forward") == 4 * (4 * 16 * 4096 * 4096 * 128)
@@ -100,11 +101,32 @@ def test_key_bounds(fields, start, end):
     ],
     ids=["packed", "documents", "softcap", "decode", "dense_mask", "onnx"],
 )
-def test_contenders_agree_with_the_reference(fields, peer_status):
+def test_contenders_agree_with_the_reference(fields, peer_status, monkeypatch):
+    if "bias" in fields:
+        monkeypatch.setattr(check, "SCORES_AT_ONCE", 4 * 16)  # Four queries at a time.
     workload = Workload(**SIZES | fields)
     cases = [Case("group", "row", workload, workload.passes[-1], name) for name in (OURS, "xla")]
-    results = {x.contender: x for x in run_cases(cases, Settings()) if isinstance(x, Result)}
+    results = {x.contender: x for x in run_cases(Settings(), cases) if isinstance(x, Result)}
     assert (results[OURS].status, results["xla"].status) == ("ok", peer_status), results
+
+
+def test_pytorch_agrees_with_the_reference():
+    pytest.importorskip("torch")
+    workload = Workload(**SIZES | {"packed": True, "causal": True})
+    *_, result = run_cases(Settings(), [Case("group", "row", workload, "train", TORCH)])
+    assert result.status == "ok", result
+
+
+def test_rows_share_a_peer_only_if_it_makes_the_same_call():
+    rows = {"plain": {}, "flax": {"interface": "flax"}, "causal": {"causal": True}}
+    cases = [
+        Case("group", name, Workload(**SIZES | fields), pass_name, contender)
+        for name, fields in rows.items()
+        for pass_name in ("forward", "train")
+        for contender in (OURS, "xla")
+    ]
+    shared = [group for group in equal_calls(cases) if len(group) > 1]
+    assert shared == [[cases[1], cases[5]], [cases[3], cases[7]]]
 
 
 def test_the_check_finds_one_wrong_token_and_ignores_padding():
@@ -144,12 +166,25 @@ def test_only_checked_times_count_towards_a_speed_up():
         ("a", OURS, "ok", 10), ("a", "xla", "ok", 40), ("a", "cudnn", "ok", 20),
         ("b", OURS, "ok", 10), ("b", "xla", "ok", 80), ("b", "cudnn", "mismatch", 1),
         ("c", OURS, "mismatch", 1), ("c", "xla", "ok", 80),
+        ("a", TORCH, "ok", 15), ("b", TORCH, "ok", 90), ("c", TORCH, "ok", 1),
     ]  # fmt: skip
     results = [Result("g", row, "train", *rest, microseconds=time) for row, *rest, time in times]
     run = Run("command", "device", "gpu", {}, results)
     ratios = [(row.best_peer, row.speed_up) for row in run.rows()]
     assert ratios == [("cudnn", 2), ("xla", 8), ("xla", None)]
-    assert "4.00\N{MULTIPLICATION SIGN} (2 of 3 rows)" in markdown(run)
+
+    def cells(line):
+        return [
+            cell.strip().replace("\N{MULTIPLICATION SIGN}", "") for cell in line.split("|")[1:-1]
+        ]
+
+    means = cells(markdown(run).splitlines()[-1])
+    assert means[-3:] == [f"{ratio} (2 of 3 rows)" for ratio in ("4.00", "2.00", "1.50")]
+    assert [cells(line) for line in compact_table(run).splitlines()[2:]] == [
+        ["g", "a", "10.0", "20.0 cudnn", "2.00", "1.50"],
+        ["g", "b", "10.0", "80.0 xla", "8.00", "9.00"],
+        ["g", "c", "mismatch", "80.0 xla", "", ""],
+    ]
 
 
 def test_the_tile_search_keeps_to_the_budgets(tmp_path):
@@ -165,7 +200,7 @@ def test_the_tile_search_keeps_to_the_budgets(tmp_path):
         tiles.load_space(path)
 
 
-def troubled_runner(cases, settings):
+def troubled_runner(cases):
     yield Step("wait")
     for case in cases:
         yield Step("time", case)
@@ -178,8 +213,10 @@ def troubled_runner(cases, settings):
 
 def test_a_crash_or_a_hang_costs_one_case(monkeypatch):
     monkeypatch.setattr("benchmarks.workers._TIMING_SHARE_OF_TIMEOUT", 0.01)
-    rows = [("a", "crashes"), ("a", "works"), ("b", "hangs")]
-    cases = [Case("group", row, Workload(**SIZES), "forward", name) for row, name in rows]
-    events = run_in_workers(cases, Settings(), count=2, timeout=200, runner=troubled_runner)
+    jobs = [
+        [Case("group", "row", Workload(**SIZES), "forward", name) for name in names]
+        for names in (("crashes", "works"), ("hangs",))
+    ]
+    events = run_in_workers(jobs, troubled_runner, Result.of, 2, 200, ["benchmarks.cases"])
     statuses = [(x.contender, x.status) for x in events if isinstance(x, Result)]
     assert statuses == [("crashes", "crashed"), ("hangs", "timed out"), ("works", "ok")]
