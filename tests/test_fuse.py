@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.extend.core import check_jaxpr, jaxprs_in_params
 
-from rlx_jax import dot_product_attention, fuse_packed_qkv
+from rlx_jax import CHECKPOINT_NAMES, dot_product_attention, fuse_packed_qkv
 from rlx_jax.fuse.views import View
 from tests.support.quick import quick_compilation  # noqa: F401
 
@@ -141,9 +141,17 @@ def test_no_slice_or_gradient_assembly_remains():
 
 
 def test_a_gradient_inside_fuses_both_passes():
+    """With an offset in V, so that the saved remainder must be reordered with the output."""
     gradient = jax.grad(loss(heads_first))
-    assert packed_passes(fuse_packed_qkv(gradient), QKV) == [True, True]
-    chex.assert_trees_all_close(fuse_packed_qkv(gradient)(QKV), jax.jit(gradient)(QKV), atol=1e-5)
+    qkv = (QKV + np.float32([0, 0, 8])[:, None, None]).astype(jnp.bfloat16)
+    assert packed_passes(fuse_packed_qkv(gradient), qkv) == [True, True]
+    np.testing.assert_array_equal(fuse_packed_qkv(gradient)(qkv), jax.jit(gradient)(qkv))
+
+
+def test_a_checkpoint_policy_saves_the_remainder_of_a_fused_call():
+    policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
+    fused = jax.checkpoint(fuse_packed_qkv(heads_first), policy=policy)
+    assert packed_passes(jax.grad(loss(fused)), QKV.astype(jnp.bfloat16)) == [True, True]
 
 
 def test_a_forward_pass_is_not_fused_without_its_backward_pass():

@@ -16,7 +16,7 @@ from rlx_jax.ring import Ring, ring_attention
 from tests.multi_device.support import AUTO, EXPLICIT, attend, both_passes, placed
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import HOPPER, XLA
-from tests.support.calls import random_call
+from tests.support.calls import random_call, with_offsets
 from tests.support.processes import assert_succeed, python
 from tests.support.quick import quick_compilation  # noqa: F401
 from tests.test_fuse import equations
@@ -69,7 +69,7 @@ def test_keys_travel_no_further_than_a_window_reaches():
     assert counts.shape == (8, 2) and counts.sum() == 48 * 7 - 21
 
 
-def on_ring_of_eight(member, *arrays):
+def on_ring_of_eight(member):
     """Splits the sequence, with `vmap` standing in for the devices."""
 
     def run(*arrays):
@@ -77,21 +77,26 @@ def on_ring_of_eight(member, *arrays):
         results = jax.vmap(member, in_axes=1, out_axes=1, axis_name="ring")(*split)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
 
-    return jax.jit(run)(*arrays)
+    return jax.jit(run)
 
 
 def test_64_bit_segment_ids_keep_their_meaning_round_a_ring():
     # On its own, each device could keep just the low halves, which are all equal.
     ids, value = np.arange(8)[None] % 4 << 32, np.arange(8, dtype=np.float32).reshape(1, 8, 1, 1)
     with jax.enable_x64():
-        output = on_ring_of_eight(
-            lambda x, ids: attend_on_ring(0 * x, x, x, segment_ids=ids), value, ids
-        )
+        ring = on_ring_of_eight(lambda x, ids: attend_on_ring(0 * x, x, x, segment_ids=ids))
+        output = ring(value, ids)
     assert output.ravel().tolist() == [2, 3, 4, 5] * 2
 
 
 def small_cotangent(call):
     return dataclasses.replace(call, d_output=call.d_output * np.float16(1e-4))
+
+
+def with_opposed_values(call):
+    """The outputs of neighbouring devices' keys cancel."""
+    means = np.repeat([8, -8] * 4, call.value.shape[1] // 8).astype(call.dtype)
+    return dataclasses.replace(call, value=call.value + means[:, None, None])
 
 
 RING_CALLS = {
@@ -112,23 +117,27 @@ def test_a_ring_keeps_the_accuracy_rule(backend, name):
     call = RING_CALLS[name]()
     options = call.options | {"implementation": backend.implementation}
 
-    def member(qkv, cotangent):
+    @on_ring_of_eight
+    def ring(qkv, cotangent):
         result, pull_back = jax.vjp(functools.partial(attend_on_ring, **options), *qkv)
         return result, pull_back(cotangent), {}
 
     cotangent = call.d_output if call.d_residual is None else (call.d_output, call.d_residual)
-    results = on_ring_of_eight(member, (call.query, call.key, call.value), cotangent)
-    assert_accurate(call.named(results), call, backend.tensor_float)
+    harder = [] if name == "float32" else [with_offsets(call), with_opposed_values(call)]
+    for each in (call, *harder):
+        results = ring((each.query, each.key, each.value), cotangent)
+        assert_accurate(each.named(results), each, backend.tensor_float)
 
 
 def test_a_checkpoint_policy_spares_a_ring_its_second_forward_round():
     def rounds(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
         gradient = jax.grad(jax.checkpoint(lambda x: attend_on_ring(x, x, x).sum(), policy=policy))
-        jaxpr = jax.make_jaxpr(lambda x: on_ring_of_eight(gradient, x))(normal(1, 8, 1, 2))
-        return sum(equation.primitive.name == "scan" for equation in equations(jaxpr))
+        jaxpr = jax.make_jaxpr(on_ring_of_eight(gradient))(normal(1, 8, 1, 2, dtype=jnp.bfloat16))
+        names = [equation.primitive.name for equation in equations(jaxpr)]
+        return names.count("scan"), names.count("rlx_attention_forward")
 
-    assert (rounds(), rounds(*rlx_jax.CHECKPOINT_NAMES)) == (3, 2)
+    assert (rounds(), rounds(*rlx_jax.CHECKPOINT_NAMES)) == ((3, 3), (2, 2))
 
 
 def test_a_ring_needs_a_mapped_axis():

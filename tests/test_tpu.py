@@ -21,7 +21,7 @@ from rlx_jax.backends.tpu import tiles
 from rlx_jax.devices import Device
 from tests import test_conformance, test_sweep
 from tests.support.backends import TPU
-from tests.support.calls import normal, patches, random_call
+from tests.support.calls import normal, patches, random_call, with_offsets
 from tests.support.quick import quick_compilation  # noqa: F401
 from tests.support.tpu import CHIP, interpret_tpu, interpret_tpu_in_small_tiles
 
@@ -40,13 +40,6 @@ def assert_like_reference(function, *arguments):
         actual = jax.jit(functools.partial(function, implementation="mosaic_tpu"))(*arguments)
         chex.assert_tree_all_finite(actual)
         chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-4)
-
-
-def with_offsets(call):
-    """Their gradients are then accurate only with the output's remainder."""
-    call.key[...] += 2
-    call.value[...] += 8
-    return call
 
 
 def test_all_options_together():

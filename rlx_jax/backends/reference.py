@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.core import dropout, pages, score
+from rlx_jax.core import dropout, pages, rounding, score
 from rlx_jax.core.integers import Integer
 from rlx_jax.core.mask import Band, Interval, query_offset, visible_band
 from rlx_jax.layout import Layout
@@ -25,9 +25,13 @@ def forward(problem: Problem, operands: Operands) -> Result:
         weights = dropout.drop(weights, keep) * dropout.gain(problem.dropout_rate)
 
     output = jnp.einsum("bhqk,bhkd->bhqd", weights, value, precision=lax.Precision.HIGHEST)
-    output = jnp.where(queries < band.rows, output, 0).astype(geometry.dtype)
+    output = jnp.where(queries < band.rows, output, 0)
     output = output.swapaxes(1, 2) if geometry.layout == "BSHD" else output
-    return Result(output, residual.swapaxes(1, 2) if problem.return_residual else None)
+    return Result(
+        output.astype(geometry.dtype),
+        residual.swapaxes(1, 2) if problem.return_residual else None,
+        remainder=rounding.remainder(output, geometry.dtype) if problem.return_remainder else None,
+    )
 
 
 def logits(problem: Problem, operands: Operands) -> Array:

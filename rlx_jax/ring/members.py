@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rlx_jax import indices, transforms
-from rlx_jax.core import dropout
+from rlx_jax.core import dropout, rounding
 from rlx_jax.core.integers import divide_up
-from rlx_jax.problem import Operands, Problem
+from rlx_jax.problem import Operands, Problem, Result
 
 
 class Piece(NamedTuple):
@@ -41,8 +41,9 @@ class Ring:
     @classmethod
     def of(cls, problem: Problem, operands: Operands, axis_name: Hashable) -> Ring:
         geometry, size = problem.geometry, lax.axis_size(axis_name)
-        problem, length = replace(problem, return_residual=True), geometry.key_length
-        (left, right), offset = problem.window, problem.query_offset
+        # With the statistics comes the remainder, so that the parts are merged unrounded.
+        problem = replace(problem, return_residual=True, return_statistics=True)
+        (left, right), offset, length = problem.window, problem.query_offset, geometry.key_length
         if operands.query_offset is not None or geometry.query_length != length or right is None:
             return cls(problem, axis_name, size, 1, 0, size)
         far_back = left is None or 2 * (left - offset) >= size * length
@@ -104,7 +105,7 @@ class Ring:
 
     def attend(
         self, step: Array, pair: tuple[int, int], shared: Operands, queries: Piece, keys: Piece
-    ) -> tuple[Array, Array]:
+    ) -> Result:
         """One piece of queries on one piece of keys. A backend skips the blocks that are hidden."""
         query_start, key_start = self.starts(step, pair)
         offset = shared.query_offset
@@ -126,9 +127,10 @@ class Ring:
                 lambda seeds: dropout.position_hash(seeds, starts[None, None]), shared.dropout_seeds
             ),
         )
-        output, residual, *_ = transforms.attend(self.problem, operands)
-        assert residual is not None
-        return output, residual
+        return transforms.attend(self.problem, operands)
+
+    def unrounded(self, output: Array, remainder: Array | None) -> Array:
+        return rounding.widened(output, remainder, self.problem.accumulator_dtype)
 
     def by_query(self, output: Array) -> Array:
         """Swaps between the layout of the call and `[B,S,H,D]`."""

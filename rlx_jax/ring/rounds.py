@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from rlx_jax import transforms
-from rlx_jax.core import softmax
+from rlx_jax.core import rounding, softmax
 from rlx_jax.core.score import Logits
 from rlx_jax.problem import Operands, Result
 from rlx_jax.ring.members import Piece, Ring
@@ -23,6 +22,7 @@ class Whole(NamedTuple):
     residual: Array
     # The parts' residuals are the logits of a softmax, whose weights are the parts' shares.
     seen: softmax.RowStatistics
+    remainder: Array | None
 
 
 def _go_round(ring: Ring, shared: Operands, queries: list[Piece], keys: list[Piece]) -> list[Whole]:
@@ -34,21 +34,25 @@ def _go_round(ring: Ring, shared: Operands, queries: list[Piece], keys: list[Pie
         return zeros.repeat(geometry.value_dim, -1), seen
 
     def times(factor: Array, output: Array) -> Array:
-        return ring.by_query(factor[..., None]) * output.astype(dtype)
+        return ring.by_query(factor[..., None]) * output
 
     def turn(state: tuple, step: Array) -> tuple:
         keys, (*merged,) = state
         arriving = ring.shift(keys, 1)  # Nothing below waits for this.
         for row, column in ring.pairs:
-            output, residual = ring.attend(step, (row, column), shared, queries[row], keys[column])
-            total, seen = merged[row]
-            seen, weight, shrink = softmax.absorb(seen, Logits(residual[..., None], 1.0))
+            part = ring.attend(step, (row, column), shared, queries[row], keys[column])
+            assert part.residual is not None
+            (total, seen), output = merged[row], ring.unrounded(part.output, part.remainder)
+            seen, weight, shrink = softmax.absorb(seen, Logits(part.residual[..., None]))
             merged[row] = times(shrink, total) + times(weight[..., 0], output), seen
         return (arriving, merged), None
 
     def finish(total: Array, seen: softmax.RowStatistics) -> Whole:
         factor, residual, _ = softmax.finish(seen, 1.0, None)
-        return Whole(times(factor, total).astype(geometry.dtype), residual, seen)
+        output, remainder = times(factor, total), None
+        if ring.problem.return_remainder:
+            remainder = rounding.remainder(output, geometry.dtype)
+        return Whole(output.astype(geometry.dtype), residual, seen, remainder)
 
     start = (ring.shift(keys, -ring.ahead), list(map(nothing, queries)))
     (_, merged), _ = lax.scan(turn, start, jnp.arange(ring.steps, dtype=jnp.int32))
@@ -66,10 +70,7 @@ def around(ring: Ring, shared: Operands, queries: list[Piece], keys: list[Piece]
 
 def _around_forward(ring: Ring, *primals: Any) -> tuple[Any, Any]:
     shared, queries, keys = custom_vjp_primal_tree_values(primals)
-    wholes = [
-        Whole._make(map(checkpoint_name, whole, transforms.CHECKPOINT_NAMES))
-        for whole in _go_round(ring, shared, queries, keys)
-    ]
+    wholes = list(map(transforms.named, _go_round(ring, shared, queries, keys)))
     # A gradient that nobody needs could cost the call its kernel.
     moving = jax.tree.map(lambda primal: primal.value if primal.perturbed else None, primals[0])
     return _results(wholes), (shared, moving, queries, keys, wholes)
@@ -85,13 +86,14 @@ def _around_backward(ring: Ring, saved: tuple, cotangents: Any) -> tuple:
     )
 
     def gradients(step: Array, row: int, column: int, keys: Piece) -> tuple:
-        def attend(moving: Operands, query: tuple, key_value: tuple) -> tuple[Array, Array]:
+        def attend(moving: Operands, query: tuple, key_value: tuple) -> tuple[Any, Result]:
             moved = shared._replace(**{k: x for k, x in moving._asdict().items() if x is not None})
             pieces = queries[row]._replace(arrays=query), keys._replace(arrays=key_value)
-            return ring.attend(step, (row, column), moved, *pieces)
+            part = ring.attend(step, (row, column), moved, *pieces)
+            return (part.output, part.residual), part
 
-        part, pull_back = jax.vjp(attend, moving, queries[row].arrays, keys.arrays)
-        gain, cotangent = _cotangent_of_part(ring, *part, wholes[row], cotangents[row])
+        _, pull_back, part = jax.vjp(attend, moving, queries[row].arrays, keys.arrays, has_aux=True)
+        gain, cotangent = _cotangent_of_part(ring, part, wholes[row], cotangents[row])
         return jax.tree.map(
             lambda x: x.astype(gain.dtype) / jnp.expand_dims(gain, range(1, x.ndim)),
             pull_back(cotangent),
@@ -119,21 +121,22 @@ around.defvjp(_around_forward, _around_backward, symbolic_zeros=True)
 
 
 def _cotangent_of_part(
-    ring: Ring, output: Array, residual: Array, whole: Whole, cotangent: Any
+    ring: Ring, part: Any, whole: Whole, cotangent: Any
 ) -> tuple[Array, tuple[Array, Array]]:
     """A `[B]` gain, and that times the transpose of the merge for one part."""
-    dtype, empty = residual.dtype, residual == -jnp.inf
+    dtype, empty = part.output.dtype, part.residual == -jnp.inf
     factor = softmax.finish(whole.seen, 1.0, None)[0]
-    share = softmax.exponential(residual - whole.seen.maximum, 1.0) * factor
-    d_output = share[..., None] * ring.by_query(cotangent.output).astype(dtype)
+    share = softmax.exponential(part.residual - whole.seen.maximum, 1.0) * factor
+    d_output = share[..., None] * ring.by_query(cotangent.output).astype(share.dtype)
     d_output = jnp.where(empty[..., None], 0, d_output)
     d_residual = jnp.where(empty, 0, share * cotangent.residual)
-    gain = _gain(output.dtype, d_output, d_residual[..., None])
-    d_output = (d_output * gain[:, None, None, None]).astype(output.dtype)
-    # With the rounded cotangent, the part's own output cancels exactly in the backward pass.
-    excess = ring.by_query(output.astype(dtype) - whole.output.astype(dtype))
-    d_residual = d_residual * gain[:, None, None] + (d_output.astype(dtype) * excess).sum(-1)
-    return gain, (ring.by_query(d_output), jnp.where(empty, 0, d_residual))
+    gain = _gain(dtype, d_output, d_residual[..., None])
+    # A row's score gradients sum to `d_residual`, so no rounding may reach it: all keys would
+    # err alike, and an offset that they share would add those errors up.
+    own, merged = (ring.unrounded(x.output, x.remainder) for x in (part, whole))
+    d_residual += jnp.where(empty, 0, (d_output * ring.by_query(own - merged)).sum(-1))
+    d_output = (d_output * gain[:, None, None, None]).astype(dtype)
+    return gain, (ring.by_query(d_output), d_residual * gain[:, None, None])
 
 
 def _gain(dtype: Any, *cotangents: Array) -> Array:

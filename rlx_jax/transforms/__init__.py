@@ -7,9 +7,9 @@ import jax
 from rlx_jax.backends import reference
 from rlx_jax.problem import Operands, Problem, Result
 from rlx_jax.transforms import batching, differentiation, explicit, lowering, primitives, shards
-from rlx_jax.transforms.differentiation import CHECKPOINT_NAMES
+from rlx_jax.transforms.differentiation import CHECKPOINT_NAMES, named
 
-__all__ = ["CHECKPOINT_NAMES", "attend"]
+__all__ = ["CHECKPOINT_NAMES", "attend", "named"]
 
 for _primitive in (primitives.forward_p, primitives.tangent_p, primitives.backward_p):
     lowering.register(_primitive)
@@ -18,7 +18,10 @@ for _primitive in (primitives.forward_p, primitives.tangent_p, primitives.backwa
 
 
 def attend(problem: Problem, operands: Operands) -> Result:
-    """Runs a checked call. The backend is chosen later, when the device is known."""
+    """Runs a checked call. The backend is chosen later, when the device is known.
+
+    The result has no statistics, which mean something only to that backend.
+    """
     operands = shards.varying_alike(operands)
     if (mesh := explicit.mesh_of(map(jax.typeof, jax.tree.leaves(operands)))) is None:
         return _attend(problem, operands)
@@ -47,10 +50,11 @@ def _attend(problem: Problem, operands: Operands) -> Result:
             "export each shape on its own, or pass implementation='reference'"
         )
     mesh = jax.typeof(operands.qkv[0]).sharding.mesh
+    bind: shards.Compute = primitives.bind
     if mesh.auto_axes and mesh.size > 1:
         # This is the array that is saved for the backward pass, so it must keep its sharding.
-        return shards.with_packed_shape(primitives.bind, problem, inputs, thirds=True)
-    return primitives.bind(problem, inputs)
+        bind = partial(shards.with_packed_shape, bind, thirds=True)
+    return bind(problem, inputs)._replace(statistics=None)
 
 
 def _is_dense(problem: Problem) -> bool:

@@ -52,8 +52,9 @@ def _forward_jvp(
     if problem.return_residual:
         outputs.append((saved.residual, tangent.residual))
     if problem.return_statistics:
-        # An inner derivative awaits these, and other gradients may have meant another backend.
-        own = saved if differentiated == problem else bind(problem, inputs)
+        # An inner derivative may await these, and other gradients may have meant another backend.
+        is_awaited = problem.gradients and differentiated != problem
+        own = bind(problem, inputs) if is_awaited else saved
         outputs += [(x, _zero(x)) for x in (own.statistics, own.remainder) if x is not None]
     return [primal for primal, _ in outputs], [tangent for _, tangent in outputs]
 

@@ -41,11 +41,14 @@ def like_query(problem: Problem, query: Array, mesh: AbstractMesh) -> Result:
     axes = dict(zip(stored, _mesh_axes(jax.typeof(query)), strict=True), D=())
     if problem.geometry.num_heads % Split(mesh.shape).count(axes["H"]):
         axes["H"] = ()  # They divide the heads of a packed array, but not its query heads.
+    output: Any
+    residual: Any
     output, residual = (
         NamedSharding(mesh, jax.P(*(axes[letter] or None for letter in order)))
         for order in (layout, "BSH")
     )
-    return Result(output, residual if problem.return_residual else None)  # type: ignore[arg-type]
+    remainder = output if problem.return_remainder else None
+    return Result(output, residual if problem.return_residual else None, remainder=remainder)
 
 
 def on_each_shard(compute: Compute, mesh: AbstractMesh, problem: Problem, inputs: Inputs) -> Any:

@@ -206,6 +206,12 @@ def random_call(
     )
 
 
+def with_offsets(call):
+    """In K and V. The gradients are then accurate only if the output's remainder is used."""
+    two, eight = np.array([2, 8], call.dtype)
+    return dataclasses.replace(call, key=call.key + two, value=call.value + eight)
+
+
 def _shape(axes, sizes):
     return tuple(sizes[axis] for axis in axes)
 
