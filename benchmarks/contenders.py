@@ -11,7 +11,7 @@ from benchmarks import ours
 from benchmarks.inputs import Indices, Inputs, Operands, unpack
 from benchmarks.ours import common_options
 from benchmarks.workloads import Pass, Workload
-from rlx_jax.backends.tpu.splash_peer import splash_attention
+from rlx_jax.splash_peer import splash_attention
 
 OURS = "rlx_jax"
 TORCH = "torch"  # Not a JAX peer: see torch_peer.py.

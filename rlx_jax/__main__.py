@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 import rlx_jax
-from rlx_jax.backends.tpu.splash_peer import splash_attention
 from rlx_jax.devices import Device
+from rlx_jax.splash_peer import splash_attention
 from rlx_jax.timing import measure
 
 # Absolute and relative, for standard normal inputs. Accelerators round float32 operands.

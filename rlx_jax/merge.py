@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from rlx_jax.core import softmax
 from rlx_jax.layout.geometry import AxisOrder
 from rlx_jax.storage import check_layout
 
@@ -34,15 +35,9 @@ def merge_attention(
     if len(outputs) != len(residuals):
         raise ValueError(f"got {len(outputs)} outputs but {len(residuals)} residuals")
     dtype = jnp.float64 if jnp.float64 in (outputs.dtype, residuals.dtype) else jnp.float32
-    residuals = residuals.astype(dtype)
-
-    maximum = lax.stop_gradient(residuals.max(0, keepdims=True, initial=-jnp.inf))
-    empty = maximum == -jnp.inf
-    weights = jnp.exp(residuals - jnp.where(empty, 0, maximum))
-    total = jnp.where(empty, 1, weights.sum(0, keepdims=True))
-    residual = jnp.where(empty, -jnp.inf, maximum + jnp.log(total))[0]
-
-    shares = _per_element(weights / total, outputs.shape, layout)
+    # The parts' residuals are the logits of a softmax, whose weights are the parts' shares.
+    weights, residual = softmax.dense(jnp.moveaxis(residuals.astype(dtype), 0, -1))
+    shares = _per_element(jnp.moveaxis(weights, -1, 0), outputs.shape, layout)
     output = (shares * jnp.where(shares == 0, 0, outputs.astype(dtype))).sum(0)
     return output.astype(outputs.dtype), residual
 

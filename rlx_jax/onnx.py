@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from rlx_jax import arguments, indices
 from rlx_jax.attention import Call, describe_separate, run_compiled
 from rlx_jax.backends import reference
+from rlx_jax.core import softmax
 from rlx_jax.options import Implementation, Options
 from rlx_jax.problem import Operands
 
@@ -150,7 +151,7 @@ def _masks(
 def _scores(call: Call, mode: int) -> Array:
     problem, operands = call.problem, call.operands
     if mode == _WEIGHTS:
-        return reference.softmax(reference.logits(problem, operands), None)[0]
+        return softmax.dense(reference.logits(problem, operands))[0]
     if mode != _BIASED:
         softcap = problem.softcap if mode == _CAPPED else None
         problem = replace(problem, window=(None, None), softcap=softcap)

@@ -1,5 +1,6 @@
 """One description of an attention call, shared by dispatch and every backend."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,6 +76,17 @@ class Operands(NamedTuple):
     # Makes K and V pools `[pages, page_size, kv_heads, dim]` that all batch rows share; see
     # `core.pages`. Comes with `key_lengths`, and reaches only a backend's forward pass.
     page_table: Int32[Array, "batch pages"] | None = None
+
+    @property
+    def segments(self) -> tuple[Array, Array] | None:
+        """The ids of the queries and of the keys, which come together."""
+        if self.query_segments is None or self.key_segments is None:
+            return None
+        return self.query_segments, self.key_segments
+
+    def only(self, names: Iterable[str]) -> "Operands":
+        """With every other field left empty."""
+        return Operands(**{"qkv": (), **{name: getattr(self, name) for name in names}})
 
 
 class Result(NamedTuple):

@@ -17,7 +17,7 @@ import rlx_jax
 from benchmarks.contenders import pass_function
 from benchmarks.inputs import make_inputs
 from benchmarks.workloads import Workload
-from rlx_jax.backends.tpu import tiles
+from rlx_jax.backends.tpu import memory
 from rlx_jax.devices import Device
 from tests import test_conformance, test_sweep
 from tests.support.backends import TPU
@@ -64,8 +64,8 @@ def test_packed_groups_read_at_an_offset_and_nan_past_the_lengths():
 @pytest.mark.any_jax
 def test_heads_too_many_for_one_block_are_transposed():
     call = random_call(70, batch=1, heads=6, kv_heads=2, dim=200, storage="packed grouped")
-    small = dataclasses.replace(tiles.chip(Device("tpu", CHIP)), vmem_capacity_bytes=4 * 2**20)
-    with mock.patch.object(tiles, "chip", return_value=small):
+    small = dataclasses.replace(memory.chip(Device("tpu", CHIP)), vmem_capacity_bytes=4 * 2**20)
+    with mock.patch.object(memory, "chip", return_value=small):
         assert "to BHSD" in str(call.explain(device=CHIP))
         IN_FULL_TILES.check(with_offsets(call))
 

@@ -13,7 +13,7 @@ from benchmarks import tpu_work
 from benchmarks.contenders import pass_function
 from benchmarks.inputs import make_inputs
 from benchmarks.workloads import load_workloads
-from rlx_jax.backends.tpu import tiles
+from rlx_jax.backends.tpu import memory
 from tests import test_conformance
 from tests.support.calls import random_call
 from tests.support.tpu import lower_for
@@ -100,7 +100,7 @@ def test_the_buffers_of_the_traced_kernels_fit_the_smallest_chip(name):
     for launch, _ in launches:
         mapping, refs = launch.params["grid_mapping"], launch.params["jaxpr"].invars
         types = [ref.aval for ref in refs[mapping.num_index_operands :]]
-        sizes = [tiles.padded_bytes(each.shape, each.dtype.itemsize) for each in types]
+        sizes = [memory.padded_bytes(each.shape, each.dtype.itemsize) for each in types]
         buffers = sum(sizes) + sum(sizes[: len(mapping.block_mappings)])  # Blocks have two.
         scores = 4 * math.prod(tpu_work.score_block(launch))
         limit = launch.params["compiler_params"].vmem_limit_bytes

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.core import dropout, pages, rounding, score
+from rlx_jax.core import dropout, pages, rounding, score, softmax
 from rlx_jax.core.integers import Integer
 from rlx_jax.core.mask import Band, Interval, query_offset, visible_band
 from rlx_jax.layout import Layout
@@ -17,7 +17,7 @@ def forward(problem: Problem, operands: Operands) -> Result:
     geometry, operands = problem.geometry, pages.gathered(problem, operands)
     band, queries, keys = _axes(problem, operands)
     value = _heads_first(problem, geometry.value.read(operands.qkv), band.columns)
-    weights, residual = softmax(logits(problem, operands), operands.sinks)
+    weights, residual = softmax.dense(logits(problem, operands), operands.sinks)
     if (seeds := operands.dropout_seeds) is not None:
         query_hash = dropout.position_hash(seeds[:, :, 0, None, None], queries)
         key_hash = dropout.position_hash(seeds[:, :, 1, None, None], keys)
@@ -78,23 +78,9 @@ def _visible(problem: Problem, operands: Operands, bounds: Interval, keys: Array
     visible = (bounds.start <= keys) & (keys < bounds.stop)
     if (mask := _per_batch_row(operands.mask, problem.mask_rows)) is not None:
         visible &= mask
-    if operands.query_segments is not None and operands.key_segments is not None:
-        visible &= operands.query_segments[:, None, :, None] == operands.key_segments[:, None, None]
+    if ids := operands.segments:
+        visible &= ids[0][:, None, :, None] == ids[1][:, None, None]
     return visible
-
-
-def softmax(logits: Array, sinks: Array | None) -> tuple[Array, Array]:
-    """Weights and log-sum-exp over the last axis, with finite gradients for an empty row."""
-    keys = logits.shape[-1]
-    if sinks is not None:
-        column = jnp.broadcast_to(sinks[:, :, None, None], (*logits.shape[:-1], 1))
-        logits = jnp.concatenate([logits, column], axis=-1)
-    maximum = lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
-    empty = maximum == -jnp.inf
-    weights = jnp.exp(logits - jnp.where(empty, 0, maximum))
-    total = jnp.where(empty, 1, weights.sum(-1, keepdims=True))
-    residual = jnp.where(empty, -jnp.inf, maximum + jnp.log(total))
-    return (weights / total)[..., :keys], residual[..., 0]
 
 
 def _per_batch_row(array: Array | None, rows: Layout | None) -> Array | None:

@@ -175,11 +175,15 @@ def bounds_blocks(
 
 
 def mask_summary(
-    mask: Bool[Array, "batch heads rows columns"], block_rows: int, block_columns: int
+    mask: Bool[Array, "batch heads rows columns"],
+    block_rows: int,
+    block_columns: int,
+    block_heads: int = 1,
 ) -> tuple[Array, Array]:
     """Whether some, and whether every, element of each block is true. Sizes of 1 stay 1."""
     blocks = _blocked(_blocked(mask, 3, block_columns), 2, block_rows)
-    return blocks.any((3, 5)), blocks.all((3, 5))
+    some, every = (_blocked(x, 1, block_heads) for x in (blocks.any((3, 5)), blocks.all((3, 5))))
+    return some.any(2), every.all(2)
 
 
 def mask_blocks(

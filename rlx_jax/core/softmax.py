@@ -82,6 +82,20 @@ def finish(seen: RowStatistics, unit: float, sink: Array | None) -> tuple[Array,
     return jnp.where(empty, jnp.zeros_like(total), factor), residual, log2_total
 
 
+def dense(logits: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+    """Weights and log-sum-exp of whole rows, with finite gradients for an empty row."""
+    keys = logits.shape[-1]
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks[:, :, None, None], (*logits.shape[:-1], 1))
+        logits = jnp.concatenate([logits, column], axis=-1)
+    maximum = lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
+    empty = maximum == -jnp.inf
+    weights = jnp.exp(logits - jnp.where(empty, 0, maximum))
+    total = jnp.where(empty, 1, weights.sum(-1, keepdims=True))
+    residual = jnp.where(empty, -jnp.inf, maximum + jnp.log(total))
+    return (weights / total)[..., :keys], residual[..., 0]
+
+
 def probabilities(logits: Logits, maximum: Array, log2_total: Array) -> Array:
     """Recomputes a block's normalised weights from statistics that broadcast against it."""
     return jnp.exp2((logits.values - maximum) * (logits.unit * LOG2_E) - log2_total)

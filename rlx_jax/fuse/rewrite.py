@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, pri
 from rlx_jax.fuse import views
 from rlx_jax.fuse.views import View
 from rlx_jax.layout import Geometry
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Problem, Result
 from rlx_jax.transforms.primitives import backward_p, bind, forward_p, tangent_p
 from rlx_jax.transforms.shards import with_packed_shape
@@ -182,14 +184,12 @@ def _reading(parent: Var, equation: JaxprEqn) -> list[JaxprEqn]:
     """Equations with the outputs of `equation` that take its Q, K and V from `parent`."""
     problem, tree = equation.params["problem"], equation.params["tree"]
     packed = replace(problem.geometry, packed=True, layout="BSHD")
-
-    def reordered(array: Array) -> Array:
-        return array if problem.geometry.layout == "BSHD" else array.swapaxes(1, 2)
+    reorder = partial(reordered, problem.geometry.layout)
 
     def with_output_reordered(result: Result | None) -> Result | None:
         if result is None:
             return None
-        output, remainder = jax.tree.map(reordered, (result.output, result.remainder))
+        output, remainder = jax.tree.map(reorder, (result.output, result.remainder))
         return result._replace(output=output, remainder=remainder)
 
     def attend(qkv: Array, *arrays: Array) -> list[Array]:
@@ -206,7 +206,7 @@ def _reading(parent: Var, equation: JaxprEqn) -> list[JaxprEqn]:
             return jax.tree.leaves(with_output_reordered(result))
         stored = [result.qkv[0].reshape(packed.query.stored_shape)]
         parts = (part.read(stored) for part in (packed.query, packed.key, packed.value))
-        return jax.tree.leaves(result._replace(qkv=tuple(map(reordered, parts))))
+        return jax.tree.leaves(result._replace(qkv=tuple(map(reorder, parts))))
 
     arguments = [parent, *equation.invars]
     with equation.ctx.manager:

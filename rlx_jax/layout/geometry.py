@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -18,6 +18,11 @@ type AxisOrder = Literal["BSHD", "BHSD"]
 def in_order[T](order: AxisOrder, batch: T, head: T, sequence: T, dim: T) -> tuple[T, T, T, T]:
     """Arranges one item per axis as the axes are stored."""
     return (batch, sequence, head, dim) if order == "BSHD" else (batch, head, sequence, dim)
+
+
+def reordered(order: AxisOrder, array: Array) -> Array:
+    """From `order` to `[B,S,H,D]`, and back."""
+    return array if order == "BSHD" else array.swapaxes(1, 2)
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,7 @@ class Placement:
 
     def read(self, arrays: Sequence[Array]) -> Float[Array, "batch length heads dim"]:
         """This operand alone, for backends that leave slicing to XLA."""
-        stored = arrays[self.array]
-        stored = stored if self.order == "BSHD" else stored.swapaxes(1, 2)
+        stored = reordered(self.order, arrays[self.array])
         return stored[:, :, self.first_head : self.first_head + self.heads]
 
 
@@ -89,6 +93,11 @@ class Geometry:
     def group(self) -> int:
         """Query heads per key head."""
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def separate(self) -> Geometry:
+        """With Q, K and V in arrays of their own."""
+        return replace(self, packed=False)
 
     @property
     def query(self) -> Placement:

@@ -93,8 +93,8 @@ def _blocks(
     if 0 in shape:
         return jnp.zeros(shape, bool), jnp.zeros(shape, bool)
     blocks = band_blocks(visible_band(problem, operands, batch), rows, *block)
-    if operands.query_segments is not None and operands.key_segments is not None:
-        by_segment = segment_blocks(operands.query_segments, operands.key_segments, *block)
+    if ids := operands.segments:
+        by_segment = segment_blocks(*ids, *block)
         blocks = blocks.intersect(Blocks(*(x[batch] for x in by_segment)))
     blocks = Blocks(*(jnp.broadcast_to(x, rows.shape)[:, None] for x in blocks))
     visited = (blocks.start <= columns[None]) & (columns[None] < blocks.stop)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from rlx_jax import indices, transforms
 from rlx_jax.core import dropout, rounding
 from rlx_jax.core.integers import divide_up
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -134,4 +135,4 @@ class Ring:
 
     def by_query(self, output: Array) -> Array:
         """Swaps between the layout of the call and `[B,S,H,D]`."""
-        return output if self.problem.geometry.layout == "BSHD" else output.swapaxes(1, 2)
+        return reordered(self.problem.geometry.layout, output)

@@ -98,7 +98,7 @@ def _transpose(
         residual = [x for x in residual if not isinstance(x, ad.Zero)]
         swapped = swapped._replace(cotangent=Result(ad.instantiate_zeros(output), *residual))
     else:
-        gradients = Operands(**{name: getattr(inputs.operands, name) for name in problem.gradients})
+        gradients = inputs.operands.only(problem.gradients)
         direction = _nonzero(jax.tree.structure(gradients), cotangents)
         swapped = swapped._replace(directions=(*swapped.directions, direction))
 

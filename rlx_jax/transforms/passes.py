@@ -81,7 +81,8 @@ def _gradients(
 ) -> Operands:
     by_rows = row_gradients.names(problem, operands)
     rest = replace(problem, gradients=problem.gradients - by_rows)
-    gradients = backend.backward(rest, operands, device, saved, cotangent)._asdict()
+    gradients = backend.backward(rest, operands, device, saved, cotangent)
     if by_rows:
-        gradients |= row_gradients.compute(problem, operands, saved, cotangent)
-    return Operands(**{name: gradients[name] for name in problem.gradients})
+        found: dict[str, Any] = row_gradients.compute(problem, operands, saved, cotangent)
+        gradients = gradients._replace(**found)
+    return gradients.only(problem.gradients)

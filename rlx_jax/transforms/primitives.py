@@ -47,7 +47,7 @@ def bind(problem: Problem, inputs: Inputs) -> Any:
 def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
     """The abstract values of the outputs, from those of the inputs."""
     if inputs.cotangent:
-        gradients = Operands(**{name: getattr(inputs.operands, name) for name in problem.gradients})
+        gradients = inputs.operands.only(problem.gradients)
         return jax.tree.map(lambda operand: operand.update(weak_type=False), gradients)
 
     geometry, dtype = problem.geometry, problem.accumulator_dtype
@@ -68,13 +68,12 @@ def output_types(problem: Problem, inputs: Inputs) -> Result | Operands:
         return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
     with_statistics = problem.return_statistics and not inputs.directions
+    with_remainder = with_statistics and problem.return_remainder
     return Result(
         like_query(geometry.layout, geometry.dtype),
         like_query("BSH", dtype) if problem.return_residual else None,
         like_query("BH2S", dtype) if with_statistics else None,
-        like_query(geometry.layout, "int8")
-        if with_statistics and problem.return_remainder
-        else None,
+        like_query(geometry.layout, "int8") if with_remainder else None,
     )
 
 

@@ -9,7 +9,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax import devices
-from rlx_jax.backends.tpu import tiles
+from rlx_jax.backends.tpu import tile_rule
 
 CHIP = "TPU v5p"
 
@@ -48,13 +48,13 @@ def interpret_tpu(cores=2):
 @contextlib.contextmanager
 def small_tiles(span=256):
     """Gives short inputs several blocks, and several backward launches."""
-    rule = tiles.backward_tiles
+    rule = tile_rule.backward_tiles
 
     def backward_tiles(*call):
         chosen = rule(*call)
         return dataclasses.replace(chosen, span=min(chosen.span, span))
 
-    with mock.patch.multiple(tiles, LARGEST_BLOCK=128, backward_tiles=backward_tiles):
+    with mock.patch.multiple(tile_rule, LARGEST_BLOCK=128, backward_tiles=backward_tiles):
         yield
 
 

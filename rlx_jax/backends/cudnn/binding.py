@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from rlx_jax.core.integers import Integer, divide_up, minimum, select
 from rlx_jax.core.mask import Band, visible_band
 from rlx_jax.layout import Geometry
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem
 
 _HEAD_MULTIPLE = 8
@@ -71,7 +72,7 @@ class Binding:
 
     def store(self, array: Array) -> Array:
         geometry = self.problem.geometry
-        return (array if geometry.layout == "BSHD" else array.swapaxes(1, 2)).astype(geometry.dtype)
+        return reordered(geometry.layout, array).astype(geometry.dtype)
 
     def forward(self) -> tuple[Array, Array]:
         """The output and the `[B,H,Sq]` log-sum-exp."""

@@ -87,19 +87,12 @@ def build(
         by_row.append(bounds_blocks(bounds, keys, block_rows, block_columns, transposed))
     segments = jnp.stack(reduce(Blocks.intersect, by_row), -1) if by_row else None
     if operands.mask is not None:
-        some, every = mask_summary(operands.mask, *(block_rows, block_columns)[::order])
-        some, every = _grouped(some, heads).any(2), _grouped(every, heads).all(2)
+        some, every = mask_summary(operands.mask, *(block_rows, block_columns)[::order], heads)
         if transposed:
             some, every = some.mT, every.mT
         columns = geometry.query_length if transposed else geometry.key_length
         mask = _mask_tables(some, every, divide_up(columns, block_columns))
     return Tables(segments, mask)
-
-
-def _grouped(summary: Array, size: int) -> Array:
-    """`[batch, groups, heads of a group, ...]`, with size 1 where it broadcasts."""
-    batch, heads, *blocks = summary.shape
-    return summary.reshape(batch, -1, min(size, heads), *blocks)
 
 
 def _mask_tables(some: Array, every: Array, count: Integer) -> MaskTables:

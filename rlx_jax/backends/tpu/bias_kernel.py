@@ -11,11 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from rlx_jax.backends.tpu.gradients import BackwardInputs, head_gradients
-from rlx_jax.backends.tpu.launch import Grid, Pass
+from rlx_jax.backends.tpu.launch import Grid, launch
 from rlx_jax.backends.tpu.registers import row_sums
-from rlx_jax.backends.tpu.schedule import Scalars, Schedule, Step
+from rlx_jax.backends.tpu.schedule import Schedule
 from rlx_jax.backends.tpu.scores import Tile
+from rlx_jax.backends.tpu.step import Scalars, Step
 from rlx_jax.backends.tpu.tiles import score_block_shape
+from rlx_jax.backends.tpu.windows import Pass
 from rlx_jax.layout import Layout
 
 
@@ -24,7 +26,8 @@ def bias_gradient(call: Pass, inputs: BackwardInputs, schedule: Schedule) -> Arr
     assert bias is not None
     grid = _grid(call, bias)
     shape = jax.ShapeDtypeStruct(bias.shape, bias.dtype)
-    return call.launch(
+    return launch(
+        call,
         partial(_kernel, call, range(grid.parallel_axes, len(grid.sizes))),
         "bias_gradient",
         grid,

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rlx_jax.backends.tpu.launch import Pass
-from rlx_jax.backends.tpu.tiles import Tiles, is_crowded
+from rlx_jax.backends.tpu.tile_rule import is_crowded
+from rlx_jax.backends.tpu.tiles import Tiles
+from rlx_jax.backends.tpu.windows import Pass
+from rlx_jax.core import rounding
 from rlx_jax.devices import Device
 from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem
@@ -35,21 +37,31 @@ def planned(problem: Problem, operands: Operands, device: Device, rule: TileRule
     return Pass(problem, shapes, tiles)
 
 
-def with_arrays(call: Pass, given: Geometry, operands: Operands) -> Pass:
+def prepared(problem: Problem, operands: Operands, device: Device, rule: TileRule) -> Pass:
+    """Likewise, with the arrays."""
+    given, call = problem.geometry, planned(problem, operands, device, rule)
     if call.problem.geometry.layout != given.layout:
         parts = (given.query, given.key, given.value)
         operands = operands._replace(qkv=tuple(x.read(operands.qkv).swapaxes(1, 2) for x in parts))
     return replace(call, operands=jax.tree.map(lambda x: x.astype(_native(x.dtype)), operands))
 
 
-def reordered(array: Array, source: Geometry, target: Geometry) -> Array:
+def in_layout(array: Array, source: Geometry, target: Geometry) -> Array:
     """An output or a gradient, in the layout of `target`."""
     return array if source.layout == target.layout else array.swapaxes(1, 2)
 
 
 def converted(array: Array, source: Geometry, target: Geometry) -> Array:
     """Likewise, and in its dtype."""
-    return reordered(array, source, target).astype(target.dtype)
+    return in_layout(array, source, target).astype(target.dtype)
+
+
+def remainder(output: Array, lost: Array | None, given: Geometry) -> Array:
+    """From a kernel's output and what it `lost` in rounding, if it rounded."""
+    wide = output.astype(jnp.float32)
+    if lost is None:
+        return rounding.remainder(wide, given.dtype)
+    return rounding.remainder(wide + lost.astype(jnp.float32), given.dtype, rounded=wide)
 
 
 def copies(problem: Problem, operands: Operands, passes: list[Pass]) -> tuple[str, ...]:

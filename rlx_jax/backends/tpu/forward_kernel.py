@@ -10,12 +10,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from rlx_jax.backends.tpu.launch import Grid, Inputs, Pass
+from rlx_jax.backends.tpu.launch import Grid, launch
 from rlx_jax.backends.tpu.registers import SUBLANES, across, column, iota, write_heads
-from rlx_jax.backends.tpu.schedule import Schedule, Step
+from rlx_jax.backends.tpu.schedule import Schedule
 from rlx_jax.backends.tpu.scores import Tile, head_index
 from rlx_jax.backends.tpu.spelling import respelt
+from rlx_jax.backends.tpu.step import Step
 from rlx_jax.backends.tpu.tiles import FEW_QUERIES
+from rlx_jax.backends.tpu.windows import Inputs, Pass
 from rlx_jax.core import dropout, softmax
 from rlx_jax.core.score import Logits, pending_unit
 from rlx_jax.layout.blocks import LANES
@@ -53,7 +55,8 @@ def forward(call: Pass) -> tuple[Result, Array | None]:
     sums = _Sums(*(pltpu.VMEM((tiles.heads, tiles.queries, each), jnp.float32) for each in widths))
     wide = [pltpu.VMEM((tiles.keys * tiles.kv_heads, LANES), jnp.float32)] * 2
     stored = call.query_rows(geometry.output, geometry.dtype, is_output=True)
-    *outputs, rows = call.launch(
+    *outputs, rows = launch(
+        call,
         partial(_kernel, call),
         "forward",
         Grid(sizes, 3, partial(Step, problem, tiles)),

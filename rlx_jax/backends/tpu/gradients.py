@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rlx_jax.backends.tpu.launch import Inputs, Pass, in_whole_blocks
 from rlx_jax.backends.tpu.registers import across, column, zero_where
 from rlx_jax.backends.tpu.scores import Tile
+from rlx_jax.backends.tpu.windows import Inputs, Pass, in_whole_blocks
 from rlx_jax.core import dropout, score, softmax
 from rlx_jax.problem import Result
 

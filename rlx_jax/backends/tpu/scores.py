@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rlx_jax.backends.tpu.launch import Inputs, Pass
 from rlx_jax.backends.tpu.registers import across, iota, read_head, zero_where
-from rlx_jax.backends.tpu.schedule import Step
 from rlx_jax.backends.tpu.spelling import respelt
+from rlx_jax.backends.tpu.step import Step
+from rlx_jax.backends.tpu.windows import Inputs, Pass
 from rlx_jax.core import dropout, score
 from rlx_jax.core.mask import query_offset, visible_band
 from rlx_jax.layout import Placement

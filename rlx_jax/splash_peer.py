@@ -1,4 +1,4 @@
-"""JAX's splash attention on `[B,S,H,D]`: a peer for the demo and the benchmarks, not a backend."""
+"""JAX's splash attention on `[B,S,H,D]`, which the demo and the benchmarks time on a TPU."""
 
 import math
 from typing import Any
