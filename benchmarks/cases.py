@@ -42,7 +42,7 @@ class Result:
     contender: str
     status: Status
     note: str = ""
-    interface: str = ""  # of rlx_jax
+    interface: str = ""  # through which rlx_jax is called
     implementation: str | None = None
     microseconds: float | None = None
     teraflops_per_second: float | None = None
@@ -53,7 +53,7 @@ class Result:
 
     @classmethod
     def of(cls, case: Case, status: Status, note: str = "") -> "Result":
-        interface = case.workload.interface_name
+        interface = case.workload.interface_name if case.contender == OURS else ""
         return cls(case.group, case.name, case.pass_name, case.contender, status, note, interface)
 
 

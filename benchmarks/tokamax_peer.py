@@ -12,7 +12,10 @@ from benchmarks.workloads import Workload
 
 # tokamax imports this large profiler for its own benchmarks only.
 sys.modules.setdefault("xprof.cli.tools", mock.Mock())
-from tokamax._src.ops.attention import api, base  # noqa: E402
+try:
+    from tokamax._src.ops.attention import api, base
+except Exception as error:  # Any other error would end the process that all workers start from.
+    raise ImportError(f"tokamax does not load with JAX {jax.__version__}: {error}") from error
 
 logging.getLogger("absl").setLevel(logging.ERROR)  # It warns at length of every untuned shape.
 
