@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 # Many test processes share one GPU and the CPU's cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -31,3 +33,20 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Turns off LLVM's optimisations on a CPU, where they take half of a small program's time.
+
+    XLA's own passes still run. LLVM may fuse roundings, so from JAX 0.12 on the row-wise backend
+    keeps it wherever it is held to the accuracy rule.
+    """
+    import jax
+
+    from tests.support.backends import XLA
+
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    checks_rounding = parameters.get("backend") is XLA and jax.__version_info__ >= (0, 12)
+    is_quick = jax.default_backend() == "cpu" and not checks_rounding
+    jax.config.update("jax_disable_most_optimizations", is_quick)

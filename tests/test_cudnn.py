@@ -17,7 +17,6 @@ from rlx_jax import devices
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import CUDNN
 from tests.support.calls import booleans, normal, random_call
-from tests.support.quick import quick_compilation  # noqa: F401
 
 A100 = devices.Device.describe("A100")
 SMALL = {"queries": 13, "heads": 4, "kv_heads": 2, "dim": 16}

@@ -13,6 +13,7 @@ from rlx_jax import timing
 from rlx_jax.devices import Device
 from tests.support.tpu import CHIP, interpret_tpu
 
+pytestmark = pytest.mark.any_jax
 EEG_DINO = demo.examples()[0]
 SMALL_LLM = demo.Example("LLM", [(1, 24, h, 16) for h in (4, 2, 2)], "bfloat16", is_causal=True)
 

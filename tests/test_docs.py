@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from tests.support.processes import assert_succeed, python
-from tests.support.quick import quick_compilation  # noqa: F401
 
 # The pages need NNX, which lags behind new versions of JAX. So CI runs them on its oldest.
 pytest.importorskip("flax.nnx", exc_type=ImportError)

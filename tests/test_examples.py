@@ -6,8 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.quick import quick_compilation  # noqa: F401
-
 pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind new versions of JAX.
 generate, train_encoder, modules = map(
     importlib.import_module, ("examples.generate", "examples.train_encoder", "benchmarks.modules")

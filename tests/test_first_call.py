@@ -4,12 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import rlx_jax
 from tests.support.described_gpu import compile_for_h100
 from tests.support.processes import assert_succeed, python
 
 
+@pytest.mark.any_jax
 def test_importing_the_package_loads_no_optional_dependency():
     optional = {"flax", "matplotlib", "onnx"}
     use = "import sys, rlx_jax; rlx_jax.onnx, str(rlx_jax.layout.Layout(2))"

@@ -12,7 +12,6 @@ from jax.sharding import AxisType
 import rlx_jax
 from rlx_jax.flax import attention_fn
 from tests.support.described_gpu import compile_for_h100
-from tests.support.quick import quick_compilation  # noqa: F401
 from tests.test_flax_linen import B, D, F, H, S, X, assert_close, float_mask, normal
 from tests.test_fuse import equations, packed_passes
 

@@ -10,7 +10,6 @@ import pytest
 from flax import linen
 
 from rlx_jax.flax import attention_fn
-from tests.support.quick import quick_compilation  # noqa: F401
 
 B, S, H, D, F = 2, 5, 4, 4, 16
 

@@ -12,7 +12,6 @@ from jax.extend.core import check_jaxpr, jaxprs_in_params
 
 from rlx_jax import CHECKPOINT_NAMES, dot_product_attention, fuse_packed_qkv
 from rlx_jax.fuse.views import View
-from tests.support.quick import quick_compilation  # noqa: F401
 
 # Three heads and three positions, so that a cut along the wrong axis has the right shape.
 B, S, H, D = 2, 3, 3, 4

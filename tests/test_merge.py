@@ -10,6 +10,7 @@ import pytest
 
 from rlx_jax import dot_product_attention, merge_attention
 
+pytestmark = pytest.mark.any_jax
 # As many queries as heads, so that shapes cannot tell the layouts apart.
 QUERY = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype(np.float32)
 KEY, VALUE = np.random.default_rng(1).normal(size=(2, 2, 9, 4, 3)).astype(np.float32)

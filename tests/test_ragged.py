@@ -106,6 +106,7 @@ def test_bad_traced_offsets_stay_inside_the_data(backend):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.any_jax
 def test_the_schedule_from_bounds_is_tight(transposed):
     queries, keys, rng = 37, 50, np.random.default_rng(0)
     start = np.sort(rng.integers(keys, size=(6, queries)))
@@ -124,6 +125,7 @@ def test_the_schedule_from_bounds_is_tight(transposed):
         assert strip[:, 8 * full_start : 8 * full_stop].all()
 
 
+@pytest.mark.any_jax
 def test_a_million_tokens_get_a_tight_schedule_in_little_memory():
     total, block = 1_000_000, 128
     offsets = np.sort([0, total, *np.random.default_rng(0).integers(total, size=1000)])

@@ -15,7 +15,6 @@ from rlx_jax.backends.rowwise.tiling import Tiles
 from rlx_jax.devices import H100, Device
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Result
-from tests.support.quick import quick_compilation  # noqa: F401
 
 CPU = Device("cpu", "cpu")
 BATCH, QUERIES, KEYS, HEADS, KV_HEADS = 3, 13, 19, 6, 3

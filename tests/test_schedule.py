@@ -11,6 +11,7 @@ from rlx_jax.backends.hopper import tables
 from rlx_jax.core.mask import Band
 from rlx_jax.core.schedule import Blocks, band_blocks, mask_blocks, segment_blocks
 
+pytestmark = pytest.mark.any_jax
 SIZE = 23
 
 
@@ -119,7 +120,6 @@ def test_padding_with_the_id_0_hides_no_skipped_block():
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("stored", [(SIZE, 19), (1, 19), (SIZE, 1)], ids=str)
-@pytest.mark.any_jax
 def test_hopper_visits_only_the_blocks_that_a_mask_leaves(stored, transposed):
     mask = np.random.default_rng(0).random(stored) < 0.9
     mask[4:16, 0 if stored[1] == 1 else 4 : 12] = mask[:1, 4:12] = False

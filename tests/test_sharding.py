@@ -18,7 +18,6 @@ from tests.support.accuracy import assert_accurate
 from tests.support.backends import HOPPER, XLA
 from tests.support.calls import random_call, with_offsets
 from tests.support.processes import assert_succeed, python
-from tests.support.quick import quick_compilation  # noqa: F401
 from tests.test_fuse import equations
 from tests.test_transforms import assert_close, normal
 
@@ -32,6 +31,7 @@ def test_on_eight_devices(pytestconfig):
     assert_succeed(python("-m", "pytest", *options, *paths, devices=8))
 
 
+@pytest.mark.any_jax
 def test_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"

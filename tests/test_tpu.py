@@ -22,7 +22,6 @@ from rlx_jax.devices import Device
 from tests import test_conformance, test_sweep
 from tests.support.backends import TPU
 from tests.support.calls import normal, patches, random_call, with_offsets
-from tests.support.quick import quick_compilation  # noqa: F401
 from tests.support.tpu import CHIP, interpret_tpu, interpret_tpu_in_small_tiles
 
 slow = pytest.mark.tpu_suite
@@ -42,6 +41,7 @@ def assert_like_reference(function, *arguments):
         chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.any_jax
 def test_all_options_together():
     TPU.check(random_call(**test_conformance.OPTIONS["all_together"][1]))
 
@@ -105,7 +105,8 @@ def test_ragged_sequences_of_unequal_lengths():
     ("page_size", "queries", "dim"),
     [
         (None, 1, 64),
-        (48, 3, 128),  # Few queries read heads of 128 as they are stored.
+        # Few queries read heads of 128 as they are stored.
+        pytest.param(48, 3, 128, marks=pytest.mark.any_jax),
         *(pytest.param(*x, marks=slow) for x in [(None, 1, 128), (16, 1, 64), (256, 140, 128)]),
     ],
 )

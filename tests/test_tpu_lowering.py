@@ -92,6 +92,7 @@ def test_explain_shows_the_budget(name, mebibytes):
 
 
 @workloads("d256-4k-causal", "t5-bias")
+@pytest.mark.any_jax
 def test_the_buffers_of_the_traced_kernels_fit_the_smallest_chip(name):
     """Lowering does not check VMEM, so the buffers are added up here, apart from the estimate."""
     workload = WORKLOADS[name]
@@ -107,6 +108,7 @@ def test_the_buffers_of_the_traced_kernels_fit_the_smallest_chip(name):
         assert buffers + 4 * scores <= 12 * 2**20 <= limit < 16 * 2**20
 
 
+@pytest.mark.any_jax
 def test_the_smallest_chip_takes_all_usual_heads():
     sizes = itertools.product((32, 80, 256), (1, 8, 32), ("bfloat16", "float32"))
     for dim, kv_heads, dtype in sizes:

@@ -71,6 +71,7 @@ def described_h100():
 
 def compile_for_h100(function, *args):
     """Compiles `function` for `args`, pytrees of arrays or `ShapeDtypeStruct`s."""
+    jax.config.update("jax_disable_most_optimizations", False)  # Until the test ends.
     sharding = jax.NamedSharding(jax.sharding.Mesh([described_h100()], ("device",)), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     # A cached compilation leaves no report, so use a new function and salt the kernels' hashes.
