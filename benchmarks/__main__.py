@@ -42,12 +42,12 @@ def main(command_line: list[str]) -> int:
     run = Run(command, name, device.platform, _versions(cases), results=[])
     _record(_events(cases, arguments, device), cases, run, arguments.output)
     print(markdown(run), flush=True)
+    if not arguments.no_plots:
+        from benchmarks import plot  # Late, since matplotlib is slow to import.
 
-    from benchmarks import plot  # Late, since matplotlib is slow to import.
-
-    plot.write_plot(run, arguments.output / "results.png")
-    plot.write_speed_ups(run, arguments.output / "speed_ups.png")
-    print(f"\nWrote results.md, results.json and two plots in {arguments.output}")
+        plot.write_plot(run, arguments.output / "results.png")
+        plot.write_speed_ups(run, arguments.output / "speed_ups.png")
+    print(f"\nWrote the results in {arguments.output}")
     return any(result.status != "ok" for result in run.results if result.contender == OURS)
 
 
@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--implementation", help="of rlx_jax; default: its own choice")
     add("--output", type=Path, default=Path("results"), help="a folder; default: %(default)s")
+    add("--no-plots", action="store_true", help="write only results.md and results.json")
     add(
         "--workers",
         type=int,
