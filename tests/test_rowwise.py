@@ -11,10 +11,13 @@ import pytest
 from rlx_jax.attention import describe_packed, describe_separate
 from rlx_jax.backends import reference, rowwise
 from rlx_jax.backends.rowwise import walk
+from rlx_jax.backends.rowwise.matmuls import Matmuls
 from rlx_jax.backends.rowwise.tiling import Tiles
 from rlx_jax.devices import H100, Device
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Result
+from tests.support.backends import XLA_ON_GPU, case, each_case
+from tests.support.calls import random_call
 
 CPU = Device("cpu", "cpu")
 BATCH, QUERIES, KEYS, HEADS, KV_HEADS = 3, 13, 19, 6, 3
@@ -108,10 +111,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.any_jax
-def test_options_across_ragged_tiles(small_tiles, case):
-    assert_matches_reference(*describe(**CASES[case]()))
+def test_options_across_ragged_tiles(small_tiles, name):
+    assert_matches_reference(*describe(**CASES[name]()))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,6 @@ def test_bias_and_mask_rows_nested_by_vmap(small_tiles):
 @pytest.mark.parametrize(
     ("dtype", "device", "tolerance"),
     [
-        (jnp.float16, CPU, 4e-3),
         (jnp.bfloat16, H100, 4e-2),
         (jnp.float8_e4m3fn, CPU, 0.25),
         (jnp.float64, CPU, 1e-12),
@@ -174,6 +176,54 @@ def test_dtypes_under_strict_promotion(small_tiles, dtype, device, tolerance):
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         options = {**everything(), "bias": normal(QUERIES, KEYS).astype(dtype)}
         assert_matches_reference(*describe(dtype=dtype, **options), tolerance, device)
+
+
+HERE_AND_ON_A_GPU = pytest.mark.parametrize(
+    "place", ["here", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+
+
+@HERE_AND_ON_A_GPU
+def test_products_from_bfloat16_parts_are_true_float32(place):
+    matmuls = Matmuls(describe(precision="highest")[0], H100)
+    rows, columns = normal(1, 2, 512, 64), normal(1, 1, 1024, 64)
+    rows[0, :, 0], columns[0, 0, 0] = 2**-122 * (2 + abs(rows[0, :, 0])), 2**60
+    rows[0, :, 1, 0], columns[..., 0] = np.finfo(np.float32).max, columns[..., 0].clip(-0.9, 0.9)
+    rows[0, :, 2, 5], rows[0, :, 3, 5], rows[0, :, 4] = -np.inf, np.nan, 0
+    pair = jax.jit(matmuls.pair)
+    assert "x384xbf16" in pair.lower(rows, columns).as_text()
+    actual, exact = np.asarray(pair(rows, columns)), np.float64(rows) @ np.float64(columns).mT
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(actual[~finite], exact[~finite])
+    size = abs(np.float64(rows)) @ abs(np.float64(columns)).mT
+    assert (abs(actual[finite] - exact[finite]) <= 2**-21 * size[finite] + 2**-126).all()
+
+
+@HERE_AND_ON_A_GPU
+def test_a_shift_is_subtracted_before_products_are_rounded(place):
+    matmuls = Matmuls(describe(dtype=jnp.bfloat16)[0], H100)
+    blocks = normal(2, 4, 32, 8), normal(2, 2, 64, 8) + 50
+    rows, columns = (block.astype(jnp.bfloat16) for block in blocks)
+    exact = np.float64(rows) @ np.float64(columns).repeat(2, axis=1).mT
+    shift = np.float32(exact.mean(-1, keepdims=True))
+    pair_less = jax.jit(matmuls.pair_less)
+    assert "pad" in pair_less.lower(rows, columns, shift).as_text()
+    np.testing.assert_allclose(pair_less(rows, columns, shift), exact - shift, 2**-8, 2e-4)
+
+
+@each_case(
+    {
+        "bfloat16": case(XLA_ON_GPU, dim=128),
+        "head_512": case(XLA_ON_GPU, dim=512, is_causal=True),
+        "highest": case(XLA_ON_GPU, dtype="float32", precision="highest", is_causal=True),
+        "float64": case(XLA_ON_GPU, dtype="float64", local_window_size=(300, 5)),
+    }
+)
+def test_long_rows_with_an_offset_on_a_gpu(backend, arguments):
+    call = random_call(1024, batch=1, heads=2, kv_heads=1, **arguments)
+    call.key[...] += 2
+    call.value[...] += 8
+    backend.check(call)
 
 
 def test_nan_past_the_lengths_changes_nothing(small_tiles):

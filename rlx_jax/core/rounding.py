@@ -20,8 +20,8 @@ def remainder(exact: Array, dtype: Any, rounded: Array | None = None) -> Array:
         exact = jnp.where(abs(exact) < float(jnp.finfo(dtype).smallest_normal), 0, exact)
         rounded = _rounded(exact, dtype)
     shift = _shift(dtype)
-    steps = (_bits(exact) - _bits(rounded) + 2 ** (shift - 1)) >> shift
-    return jnp.minimum(jnp.maximum(steps, -128), 127).astype(jnp.int8)
+    lost = _bits(exact) - _bits(rounded) + 2 ** (shift - 1)
+    return (jnp.minimum(lost, 127 * 2**shift) >> shift).astype(jnp.int8)
 
 
 def restored(rounded: Array, remainder: Array | None, dtype: Any) -> Array:

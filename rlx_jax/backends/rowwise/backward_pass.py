@@ -95,8 +95,9 @@ def _at_once(
     strip: Strip, keys: Span, result: Result, cotangent: Result, sums: Operands
 ) -> tuple[Array, Operands]:
     tile = strip.tile(strip.load_query(), keys)
+    weights = whole_rows.normalise(tile.logits)[1].astype(strip.matmuls.dtype)
     # The barrier makes XLA read these narrow weights, and not go back to the scores for wide ones.
-    weights = lax.optimization_barrier(strip.rounded(whole_rows.normalise(tile.logits)[1]))
+    weights = lax.optimization_barrier(weights)
     sees_keys = None
     if whole_rows.may_have_empty_rows(strip.problem, strip.operands):
         sees_keys = (weights != 0).any(-1, keepdims=True)
@@ -124,18 +125,22 @@ def _differentiate_tile(
     strip: Strip, rows: _Rows, keys: Span, tile: Tile, weights: Array, sums: Operands
 ) -> tuple[Array, Operands]:
     """Returns the tile's share of the unscaled query gradient, and adds the others to `sums`."""
-    problem, geometry = strip.problem, strip.problem.geometry
+    problem, geometry, matmuls = strip.problem, strip.problem.geometry, strip.matmuls
     gain = dropout.gain(problem.dropout_rate)
-    d_weights = dropout.drop(strip.pair(rows.d_output, tile.value), tile.keep) * gain
-    d_logits = softmax.logit_gradient(weights.astype(d_weights.dtype), d_weights, rows.delta)
+    if tile.keep is None and problem.gradients <= {"qkv"}:
+        centred = matmuls.pair_less(rows.d_output, tile.value, rows.delta)
+    else:
+        d_weights = dropout.drop(matmuls.pair(rows.d_output, tile.value), tile.keep) * gain
+        centred = d_weights - rows.delta
+    d_logits = weights.astype(centred.dtype) * centred
     d_scores = d_logits if problem.softcap is None else d_logits * score.softcap_slope(tile.capped)
 
-    d_value = strip.sum_over_queries(dropout.drop(weights, tile.keep), rows.d_output) * gain
-    d_key = strip.sum_over_queries(d_scores, rows.query) * strip.scale
+    d_value = matmuls.sum_over_queries(dropout.drop(weights, tile.keep), rows.d_output) * gain
+    d_key = matmuls.sum_over_queries(d_scores, rows.query) * strip.scale
     sums = _add_block(sums, strip.keys_of(geometry.value, keys), d_value)
     sums = _add_block(sums, strip.keys_of(geometry.key, keys), d_key)
     sums = _add_score_terms(strip, sums, keys, tile, d_logits, d_scores)
-    return strip.sum_over_keys(d_scores, tile.key), sums
+    return matmuls.sum_over_keys(d_scores, tile.key), sums
 
 
 def _add_block(sums: Operands, block: HeadBlock, values: Array) -> Operands:

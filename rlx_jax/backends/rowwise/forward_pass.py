@@ -1,7 +1,6 @@
 """The forward pass: an online softmax over the key blocks of each strip."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from rlx_jax.backends.rowwise import whole_rows
@@ -26,7 +25,7 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
         batch, heads, queries = strip.spans
         block, remainder = strip.rows_of(geometry.output), result.remainder
         if remainder is not None:
-            remainder = block.write(remainder, _remainder(output, geometry.dtype))
+            remainder = block.write(remainder, rounding.remainder(output, geometry.dtype))
         return Result(
             block.write(result.output, output),
             _put_if_wanted(result.residual, (batch, queries, heads), residual.swapaxes(1, 2)),
@@ -43,12 +42,6 @@ def forward(problem: Problem, operands: Operands, device: Device, frugal: bool =
     )
     result = walk.over_strips(step, blank)
     return result._replace(output=result.output.astype(geometry.dtype))
-
-
-def _remainder(output: Array, dtype: np.dtype) -> Array:
-    """Zero where the output may round to zero: a step down from the bits of zero is NaN."""
-    normal = abs(output) >= float(jnp.finfo(dtype).smallest_normal)
-    return rounding.remainder(jnp.where(normal, output, 0), dtype)
 
 
 def _put_if_wanted(array: Array | None, spans: Spans, values: Array) -> Array | None:
@@ -79,7 +72,7 @@ def _online(walk: Walk, strip: Strip) -> _Partial:
         seen, accumulator = partial
         tile = strip.tile(query, keys)
         seen, weights, shrink = softmax.absorb(seen, tile.logits)
-        update = strip.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
+        update = strip.matmuls.sum_over_keys(dropout.drop(weights, tile.keep), tile.value)
         return seen, accumulator * shrink[..., None] + update
 
     shape = (*query.shape[:3], strip.problem.geometry.value_dim)
@@ -89,6 +82,11 @@ def _online(walk: Walk, strip: Strip) -> _Partial:
 
 
 def _at_once(strip: Strip, keys: Span) -> _Partial:
+    problem, matmuls = strip.problem, strip.matmuls
     tile = strip.tile(strip.load_query(), keys)
     seen, weights = whole_rows.normalise(tile.logits)
-    return seen, strip.sum_over_keys(dropout.drop(strip.rounded(weights), tile.keep), tile.value)
+    weights = dropout.drop(weights.astype(matmuls.dtype), tile.keep)
+    # Where rounding is all that is left to do, the matmul does it.
+    is_final = matmuls.dtype == problem.geometry.dtype and tile.keep is None
+    dtype = matmuls.dtype if is_final and not problem.return_remainder else None
+    return seen, matmuls.sum_over_keys(weights, tile.value, dtype).astype(seen.total.dtype)

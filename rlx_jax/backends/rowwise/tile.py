@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rlx_jax.backends.rowwise.matmuls import Matmuls
 from rlx_jax.backends.rowwise.spans import HeadBlock, Span, all_of, take, zero_unless
 from rlx_jax.core import dropout, score
 from rlx_jax.core.mask import Band, query_offset, visible_band
@@ -38,6 +39,10 @@ class Strip:
     batch: Span
     kv_heads: Span
     queries: Span
+
+    @property
+    def matmuls(self) -> Matmuls:
+        return Matmuls(self.problem, self.device)
 
     @property
     def heads(self) -> Span:
@@ -101,7 +106,7 @@ class Strip:
 
     def load(self, block: HeadBlock, array: Array, page_table: Array | None = None) -> Array:
         values = block.read(array) if page_table is None else block.read_pages(array, page_table)
-        values = values.astype(self._matmul_dtype)
+        values = values.astype(self.matmuls.dtype)
         if self.device.platform != "cpu":
             return values
         # XLA's CPU compiler vectorises a strided copy only if it does some arithmetic.
@@ -116,7 +121,7 @@ class Strip:
         problem, operands = self.problem, self.operands
         key = self._load_keys(problem.geometry.key, keys)
         value = self._load_keys(problem.geometry.value, keys)
-        products = self.pair(query, key)
+        products = self.matmuls.pair(query, key)
         capped = score.scaled(products, self.scale, problem.softcap)
         bias = alibi = None
         if operands.bias is not None:
@@ -130,50 +135,6 @@ class Strip:
         positions = self.positions + query_offset(self.problem, self.local, ...)
         return score.alibi(slopes, positions, keys.indices(3, 4))
 
-    def pair(self, per_query: Array, per_key: Array) -> Array:
-        """`[b,h,q,d] x [b,hkv,k,d] -> [b,h,q,k]`"""
-        product = self._matmul(self._fold(per_query), per_key, 3, 3)
-        return product.reshape(*per_query.shape[:3], -1)
-
-    def sum_over_keys(self, weights: Array, per_key: Array) -> Array:
-        """`[b,h,q,k] x [b,hkv,k,d] -> [b,h,q,d]`"""
-        return self._matmul(self._fold(weights), per_key, 3, 2).reshape(*weights.shape[:3], -1)
-
-    def sum_over_queries(self, weights: Array, per_query: Array) -> Array:
-        """`[b,h,q,k] x [b,h,q,d] -> [b,hkv,k,d]`"""
-        weights, per_query = self._fold(weights), self._fold(per_query)
-        if self.device.platform == "cpu" and min(weights.shape[2:]) >= 4 * per_query.shape[3]:
-            # XLA's fast CPU matmul takes no transposed left side, so transpose the small arrays.
-            return self._matmul(per_query.swapaxes(2, 3), weights, 3, 2).swapaxes(2, 3)
-        return self._matmul(weights, per_query, 2, 2)
-
-    def rounded(self, array: Array) -> Array:
-        """As a matmul takes it."""
-        return array.astype(self._matmul_dtype)
-
-    def _fold(self, block: Array) -> Array:
-        """Makes the query heads of a group into more rows of their key head's matmul."""
-        return block.reshape(self.batch.size, self.kv_heads.size, -1, block.shape[-1])
-
-    def _matmul(self, left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
-        precision = self.problem.precision
-        if self.device.platform == "tpu" and precision == lax.Precision.DEFAULT:
-            precision = lax.Precision.HIGH  # The default there rounds float32 to bfloat16.
-        return lax.dot_general(
-            self.rounded(left),
-            self.rounded(right),
-            (((left_axis,), (right_axis,)), ((0, 1), (0, 1))),
-            precision=precision,
-            preferred_element_type=self.problem.accumulator_dtype,
-        )
-
-    @property
-    def _matmul_dtype(self) -> np.dtype:
-        dtype = np.dtype(self.problem.geometry.dtype)
-        if self.device.platform == "cpu":
-            return self.problem.accumulator_dtype
-        return dtype if dtype.itemsize > 1 else np.dtype(jnp.bfloat16)
-
     def _load_keys(self, placement: Placement, keys: Span) -> Array:
         array = self.operands.qkv[placement.array]
         block = self.load(self.keys_of(placement, keys), array, self.operands.page_table)
@@ -183,13 +144,18 @@ class Strip:
 
     def _visible(self, keys: Span) -> Array | None:
         operands, band = self.operands, self.band
-        columns = keys.indices(3, 4)
-        start, stop = band.diagonals(self.positions)
+        positions, columns = self.positions, keys.indices(3, 4)
+        if self.device.platform != "cpu":
+            # If heads share a comparison, XLA's softmax runs across them, and at half the speed.
+            shape = [span.size for span in (*self.spans, keys)]
+            positions, columns = (jnp.broadcast_to(x, shape) for x in (positions, columns))
         conditions = [self.within_length, keys.owned(3, 4)]
         if band.low is not None:
-            conditions.append(start <= columns)
-        if band.high is not None or operands.key_lengths is not None:
-            conditions.append(columns < stop)
+            conditions.append(columns >= positions + band.low)
+        if band.high is not None:
+            conditions.append(columns <= positions + band.high)
+        if operands.key_lengths is not None:
+            conditions.append(columns < band.columns)
         if operands.mask is not None:
             conditions.append(take(operands.mask, (*self.spans, keys), self.problem.mask_rows))
         if operands.query_segments is not None and operands.key_segments is not None:

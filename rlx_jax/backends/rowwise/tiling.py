@@ -25,43 +25,36 @@ class Tiles(NamedTuple):
 
 class _Limits(NamedTuple):
     elements: int  # Of a tile's scores and its blocks of Q, K and V together.
-    unlooped_elements: int  # With no loop, XLA shares the scores between the two passes.
     fewest_scores: int  # Below this, the cost of a loop step outweighs what skipping saves.
     shortest_side: int
     longest_side: int
-    unrolled_length: int  # The greatest length at which a static band is unrolled.
+    unrolled_length: int = 0  # The greatest length at which a static band is unrolled.
+    unlooped_elements: int = 0  # With no loop, XLA shares the scores between the two passes.
     unlooped_bytes: int = 0  # A larger call has no loop either, if its scores take no more.
-    dims_per_query: float = math.inf  # Shorter strips would spend more on K and V than they skip.
 
 
-# A CPU's tile stays in cache. An accelerator's cannot, so it takes few, large steps.
+# A CPU's tile stays in cache.
 _CPU = _Limits(
     elements=2**20,
-    unlooped_elements=3 * 2**20,
     fewest_scores=2**16,
     shortest_side=64,
     longest_side=512,
     unrolled_length=512,
+    unlooped_elements=3 * 2**20,
 )
+# An accelerator's cannot, so it takes few, large steps. Two heads of the longest side fit, since
+# a matmul over one head's scores leaves half of a large GPU idle.
 _ACCELERATOR = _Limits(
-    elements=2**27,
-    unlooped_elements=2**27,
+    elements=5 * 2**25,
     fewest_scores=2**24,
     shortest_side=1024,
     longest_side=8192,
-    unrolled_length=4096,
+    unrolled_length=8192,
+    unlooped_elements=2**27,
     unlooped_bytes=2**29,
-    dims_per_query=1,
 )
 # For a branch that seldom runs, but whose memory and compile time are always spent.
-_FRUGAL = _Limits(
-    elements=2**23,
-    unlooped_elements=0,
-    fewest_scores=2**22,
-    shortest_side=256,
-    longest_side=2048,
-    unrolled_length=0,
-)
+_FRUGAL = _Limits(elements=2**23, fewest_scores=2**22, shortest_side=256, longest_side=2048)
 
 
 def choose_tiles(
@@ -69,29 +62,56 @@ def choose_tiles(
 ) -> Tiles:
     geometry = problem.geometry
     limits = _CPU if device.platform == "cpu" else _FRUGAL if frugal else _ACCELERATOR
-    side, keys, unrolled = _sides(problem, operands, limits)
-    dims = geometry.head_dim + geometry.value_dim
-    per_query = geometry.group * (keys + dims)
-    queries = _even(geometry.query_length, min(side, limits.elements // per_query))
-    sliding = None
-    if device.platform != "cpu" and not unrolled and _is_static(operands):
-        sliding = _sliding_keys(problem, queries, limits)
-        keys = sliding or keys
-    per_head = queries * geometry.group * (keys + dims) + keys * dims
-    head_count, all_heads = limits.elements // per_head, geometry.batch * geometry.num_kv_heads
-    whole_heads = unrolled or (queries, keys) == (geometry.query_length, geometry.key_length)
+    tiles = _one_head(problem, operands, limits)
+    heads = _head_count(problem, operands, device, limits, tiles)
+    if limits is _ACCELERATOR and geometry.head_dim > 256 and not problem.return_statistics:
+        # Trade queries for heads: a block with every head is not copied. In a backward pass the
+        # sums over more strips would cost more than that saves.
+        rows = tiles.queries * heads // geometry.num_kv_heads
+        if limits.shortest_side <= rows < tiles.queries and not (tiles.unrolled or tiles.sliding):
+            tiles = tiles._replace(queries=_even(geometry.query_length, rows))
+            heads = geometry.num_kv_heads
+    batch = _even(geometry.batch, heads // geometry.num_kv_heads)
+    bias = operands.bias
+    if problem.reproducible_grad and bias is not None and is_gathered(bias, problem.bias_rows):
+        batch = 1  # A scatter adds the batch rows that share a bias in no fixed order.
+    return tiles._replace(batch=batch, kv_heads=_even(geometry.num_kv_heads, heads))
+
+
+def _one_head(problem: Problem, operands: Operands, limits: _Limits) -> Tiles:
+    geometry = problem.geometry
+    static_band = problem.window != (None, None) and _is_static(operands)
+    longest = max(geometry.query_length, geometry.key_length)
+    unrolled = static_band and longest <= limits.unrolled_length
+    rows, keys = (
+        _unrolled_sides(problem, limits) if unrolled else _looped_sides(problem, operands, limits)
+    )
+    per_query = geometry.group * (keys + geometry.head_dim + geometry.value_dim)
+    queries = _even(geometry.query_length, min(rows, limits.elements // per_query))
+    left, right = problem.window
+    slides = static_band and not unrolled and limits is not _CPU
+    if slides and left is not None and right is not None:
+        # One tile for all that the queries see: a loop over smaller ones would wait for the host.
+        seen = divide_up(max(queries + left + right, 1), 128) * 128
+        if seen < geometry.key_length and seen <= limits.longest_side:
+            return Tiles(1, 1, queries, seen, sliding=True)
+    return Tiles(1, 1, queries, keys, unrolled)
+
+
+def _head_count(
+    problem: Problem, operands: Operands, device: Device, limits: _Limits, tiles: Tiles
+) -> int:
+    """How many key heads a tile should hold, over all of its batch rows."""
+    geometry = problem.geometry
+    dims, all_heads = geometry.head_dim + geometry.value_dim, geometry.batch * geometry.num_kv_heads
+    per_head = tiles.queries * geometry.group * (tiles.keys + dims) + tiles.keys * dims
+    sides = geometry.query_length, geometry.key_length
+    whole_heads = tiles.unrolled or (tiles.queries, tiles.keys) == sides
     fits = all_heads * per_head <= limits.unlooped_elements or (
         all_heads * per_head <= 4 * limits.unlooped_elements
         and _shared_bytes(problem, operands, device) <= limits.unlooped_bytes
     )
-    if whole_heads and fits:
-        head_count = all_heads
-    kv_heads = _even(geometry.num_kv_heads, head_count)
-    batch = _even(geometry.batch, head_count // geometry.num_kv_heads)
-    bias = operands.bias
-    if problem.reproducible_grad and bias is not None and is_gathered(bias, problem.bias_rows):
-        batch = 1  # A scatter adds the batch rows that share a bias in no fixed order.
-    return Tiles(batch, kv_heads, queries, keys, unrolled, sliding is not None)
+    return all_heads if whole_heads and fits else limits.elements // per_head
 
 
 def _shared_bytes(problem: Problem, operands: Operands, device: Device) -> int:
@@ -102,27 +122,23 @@ def _shared_bytes(problem: Problem, operands: Operands, device: Device) -> int:
     return geometry.batch * geometry.num_heads * geometry.query_length * geometry.key_length * size
 
 
-def _sliding_keys(problem: Problem, queries: int, limits: _Limits) -> int | None:
-    """All that `queries` see through a window. A loop over fewer would wait for the host."""
-    left, right = problem.window
-    if left is None or right is None:
-        return None
-    keys = divide_up(max(queries + left + right, 1), 128) * 128
-    return keys if keys < min(problem.geometry.key_length, limits.longest_side + 1) else None
+def _unrolled_sides(problem: Problem, limits: _Limits) -> tuple[int, int]:
+    """Four blocks skip three eighths of a causal square. More would mostly add compile time."""
+    geometry, keys = problem.geometry, problem.geometry.key_length
+    filling = limits.fewest_scores // (geometry.batch * geometry.num_heads * keys)
+    rows = max(geometry.query_length // 4, filling, 64)
+    if limits is not _CPU:  # Shorter strips would spend more on copying K and V than they skip.
+        rows = max(rows, (geometry.head_dim + geometry.value_dim) // geometry.group)
+    return rows, keys
 
 
-def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int, bool]:
-    """The queries that a tile should have, its keys, and whether to unroll."""
-    geometry, banded = problem.geometry, problem.window != (None, None)
+def _looped_sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int]:
+    geometry = problem.geometry
     queries, keys = geometry.query_length, geometry.key_length
     all_heads = geometry.batch * geometry.num_heads
     fewest_per_head = limits.fewest_scores // all_heads
-    if banded and _is_static(operands) and max(queries, keys) <= limits.unrolled_length:
-        # Four blocks skip three eighths of a causal square. More would mostly add compile time.
-        by_dims = int((geometry.head_dim + geometry.value_dim) / limits.dims_per_query)
-        return max(queries // 4, fewest_per_head // keys, by_dims // geometry.group, 64), keys, True
     masks = operands.mask, operands.key_segments, operands.key_lengths, operands.query_lengths
-    if banded or any(mask is not None for mask in masks):
+    if problem.window != (None, None) or any(mask is not None for mask in masks):
         rows = side = _skipping_side(problem, limits, math.isqrt(fewest_per_head))
         if operands.key_segments is not None or _is_cache(operands):
             # The stored length says nothing of the real ones, and must not set their cost.
@@ -134,7 +150,7 @@ def _sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, 
     per_key = min(rows, queries)
     if _is_cache(operands):  # Loading counts as work too, which keeps the unused part short.
         per_key += geometry.head_dim // (4 * geometry.group)
-    return rows, _even(keys, max(side, fewest_per_head // per_key)), False
+    return rows, _even(keys, max(side, fewest_per_head // per_key))
 
 
 def _is_static(operands: Operands) -> bool:

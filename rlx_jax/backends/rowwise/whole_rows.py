@@ -17,7 +17,9 @@ from rlx_jax.problem import Operands, Problem
 def suits(problem: Problem, operands: Operands, device: Device) -> bool:
     """Gradients other than those of Q, K and V need weights that have not been rounded."""
     needs_statistics = problem.return_residual or operands.sinks is not None
-    return device.platform != "cpu" and not needs_statistics and problem.gradients <= {"qkv"}
+    # In float64 the one pass is slower than two, and under a mask several times slower.
+    is_faster = device.platform != "cpu" and problem.geometry.dtype != jnp.float64
+    return is_faster and not needs_statistics and problem.gradients <= {"qkv"}
 
 
 def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
@@ -25,7 +27,7 @@ def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
     maximum = lax.stop_gradient(values).max(-1, initial=jnp.finfo(values.dtype).min)
     weights = softmax.exponential(values - maximum[..., None], unit)
     total = weights.sum(-1)
-    # A total is at least 1 unless the row is empty. Dividing each float64 weight would be slow.
+    # A total is at least 1 unless the row is empty.
     weights *= 1 / jnp.maximum(total, 0.5)[..., None]
     return softmax.RowStatistics(maximum, total), weights
 
