@@ -216,6 +216,15 @@ FEW_QUERIES = {
     "several_blocks_of_queries": case(
         HOPPER, queries=21, keys=2100, heads=7, kv_heads=1, dim=256, query_offset=2079, **CAUSAL
     ),
+    "many_splits": case(HOPPER, queries=1, keys=9000, batch=1, heads=8, kv_heads=1, dim=256),
+    "many_splits_with_empty_rows": case(
+        HOPPER,
+        queries=2,
+        keys=9000,
+        kv_heads=1,
+        query_seq_lengths=[1, 2],
+        key_value_seq_lengths=[8000, 0],
+    ),
     "long_mask": case(HOPPER, queries=2, keys=20000, batch=1, kv_heads=1, mask=patches("QK", 256)),
     "float32_head_25": case(HOPPER, queries=3, keys=1500, heads=4, dim=25, dtype="float32"),
     "bias_for_each_query": case(
@@ -276,6 +285,61 @@ def test_few_keys_conform(backend, arguments):
     call = random_call(**arguments)
     assert "splits" in call.explain(device="H100").tiles.split("backward")[1]
     backend.check(call, repeats=1)
+
+
+# Too many keys for a kernel of its own to compute dQ, and too many queries to keep it on chip.
+ONE_BACKWARD_KERNEL = {
+    "head_96": case(HOPPER, queries=450, keys=700, dim=96),
+    "head_128": case(HOPPER, INTERPRETER, queries=70, keys=650, batch=1, heads=1, dim=128),
+    "head_192_value_128": case(HOPPER, queries=2100, batch=1, dim=192, value_dim=128, **CAUSAL),
+    "window": case(HOPPER, queries=1500, batch=1, kv_heads=1, local_window_size=(400, 100)),
+    "options": case(
+        HOPPER,
+        queries=330,
+        keys=1100,
+        dim=128,
+        kv_heads=1,
+        bias=normal("K"),
+        mask=patches("B1QK"),
+        scale=traced(0.1),
+        key_value_seq_lengths=[1100, 450],
+        softcap=8.0,
+        alibi_slopes=slopes(),
+        dropout_rate=0.1,
+    ),
+}
+TWO_BACKWARD_KERNELS = {
+    "window": case(HOPPER, queries=1100, heads=4, kv_heads=1, local_window_size=(127, 0)),
+    "packed": case(HOPPER, storage="packed", queries=450, dim=128, **CAUSAL, **RESIDUAL),
+    "packed_traced_scale": case(HOPPER, storage="packed", queries=330, dim=128, scale=traced(0.1)),
+    "lengths": case(
+        HOPPER, queries=450, dim=128, query_seq_lengths=[65, 450], key_value_seq_lengths=[300, 1]
+    ),
+    "head_256_options": case(
+        HOPPER,
+        queries=330,
+        dim=256,
+        value_dim=200,
+        bias=normal("QK", "bfloat16"),
+        softcap=8.0,
+        dropout_rate=0.1,
+        key_value_seq_lengths=[330, 70],
+    ),
+}
+
+
+@each_case(ONE_BACKWARD_KERNEL)
+def test_one_backward_kernel_conforms(backend, arguments):
+    call = random_call(**arguments)
+    assert "dQ in a float32 buffer" in call.explain(device="H100").tiles
+    backend.check(call)
+
+
+@each_case(TWO_BACKWARD_KERNELS)
+def test_two_backward_kernels_conform(backend, arguments):
+    call = random_call(**arguments)
+    assert "dQ by a kernel of its own" in call.explain(device="H100").tiles
+    backend.check(call)
 
 
 @each_case(SHAPES | STORAGE | DTYPES | OPTIONS)

@@ -31,7 +31,7 @@ def both_passes(inputs, d_output, **options):
 def assert_budgets_hold(plan, compiled):
     """The budget is the compiler's figure, give or take the rounding of the last buffers."""
     budgets = map(int, re.findall(r"(\d+) of 227 KB", plan.tiles))
-    reported = compiled.shared_bytes[0], compiled.shared_bytes[-1]
+    reported = filter(lambda size: size > 1024, compiled.shared_bytes)  # The row kernel has none.
     for kilobytes, size in zip(budgets, reported, strict=True):
         assert 0 <= kilobytes * 1024 - size < 2048
 

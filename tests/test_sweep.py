@@ -78,5 +78,5 @@ def random_options(rng, shape):
 
 def test_random_call(backend, seed):
     rng = random.Random(seed)
-    shape = random_shape(rng, longest=700 if backend is HOPPER else 260)
+    shape = random_shape(rng, longest=260 if backend is not HOPPER else 700 if seed % 4 else 1500)
     backend.check(random_call(**shape, **random_options(rng, shape), seed=seed))

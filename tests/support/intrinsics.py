@@ -43,6 +43,8 @@ def gather_rows(thread, closure, source, indices, first, end):
 def store_window(thread, closure, target, corner, ends, values):
     window = _window(corner, ends, values.shape)
     inside = values[tuple(slice(axis.stop - axis.start) for axis in window)]
+    if closure["transposed"]:
+        window, inside = window[::-1], inside.T
     if inside.size and closure["add"]:
         thread.add_atomically(target.at(*window), inside)
     elif inside.size:

@@ -47,7 +47,9 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
         "backward: Q, K, V and the output, to run on parts of the value": backward_tiles is None,
     }
     forward_tiles = forward_rule.choose(problem, operands, device)
-    tiles = (forward_tiles,) if backward_tiles is None else (forward_tiles, backward_tiles)
+    tiles = filter(
+        None, (forward_tiles, getattr(backward_tiles, "query_tiles", None), backward_tiles)
+    )
     lines = (f"{tile}; {budget.of(problem, operands, tile)}" for tile in tiles)
     return Strategy("\n".join(lines), tuple(name for name in copies if copies[name]))
 

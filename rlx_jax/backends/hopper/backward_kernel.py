@@ -1,8 +1,8 @@
-"""The backward kernel's warpgroups: one pass, five matmuls a step.
+"""The backward kernel's warpgroups: four matmuls a step for dK and dV, and usually a fifth for dQ.
 
 A tile is a block of keys of one key head. Two consumers keep its dK and dV in registers while the
-producer streams the visible blocks of queries of every head in the group. dQ is computed by the
-consumers, half each, or where registers allow by a warpgroup of its own.
+producer streams the visible blocks of queries of every head in the group. Unless `query_kernel`
+has done so, the consumers compute half of dQ each, or where registers allow a third warpgroup does.
 """
 
 from functools import partial
@@ -12,11 +12,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import bias, matmul, query_sums, resident
+from rlx_jax.backends.hopper import bias, intrinsics, matmul, query_sums, resident, wide_walk
 from rlx_jax.backends.hopper.backward_memory import Kernel, Place
 from rlx_jax.backends.hopper.backward_walk import Walk
 from rlx_jax.backends.hopper.intrinsics import Ref
-from rlx_jax.backends.hopper.matmul import Matrix
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
 from rlx_jax.backends.hopper.scores import row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles, allotment
@@ -28,24 +27,27 @@ from rlx_jax.core.schedule import Blocks
 
 def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
     consumer, producer, query = allotment(tiles, loads_by_threads)
+    if tiles.shares_keys:
+        walks = (wide_walk.sum_values, wide_walk.sum_keys)
+        return [*(Role(walk, 1, consumer) for walk in walks), Role(_produce, 1, producer)]
     apart = [Role(_sum_queries, 1, query)] if tiles.query_apart else []
     return [Role(_consume, CONSUMERS, consumer), *apart, Role(_produce, 1, producer)]
 
 
 def _consume(kernel: Kernel, _: Source, consumer: Array) -> None:
-    def compute(tile: Tile, count: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
-        loads, steps = before
+    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
         if kernel.tiles.resident:
-            loads = resident.write_row_terms(kernel, tile, consumer, loads)
-        Walk(kernel, tile, consumer, count, loads, steps).run()
-        return loads + kernel.steps(tile), steps + kernel.steps(tile)
+            resident.write_row_terms(kernel, tile, consumer)
+        Walk(kernel, tile, consumer, count, steps_before, steps_before + lags).run()
+        return steps_before + kernel.steps(tile)
 
     # Where each step frees the scores of the step before, the first frees an unused slot.
-    lags = kernel.tiles.overlaps_query
-    _, steps = kernel.shared.queue.consume(compute, (jnp.int32(0), jnp.int32(lags)))
+    lags = int(kernel.tiles.overlaps_query)
+    steps = kernel.shared.queue.consume(compute, jnp.int32(0)) + lags
     if lags:
         kernel.shared.score_ring.release(steps - 1)
-    kernel.shared.score_ring.drain(steps)
+    if kernel.tiles.sums_query:
+        kernel.shared.score_ring.drain(steps)
 
 
 def _sum_queries(kernel: Kernel, *_: object) -> None:
@@ -58,9 +60,7 @@ def _sum_queries(kernel: Kernel, *_: object) -> None:
         @pl.loop(jnp.int32(0), kernel.steps(tile))
         def _(step: Array) -> None:
             so_far = sums.so_far(step)
-            d_scores = Matrix(
-                shared.d_scores.at[shared.score_ring.wait(steps_before + step)], QUERIES
-            )
+            d_scores = kernel.scores(shared.score_ring.wait(steps_before + step))
             d_query = matmul.start(d_scores.T, kernel.held(count)[0], so_far).wait()
             shared.score_ring.release(steps_before + step)
             sums.add(step, d_query)
@@ -107,26 +107,15 @@ def _load_keys(kernel: Kernel, tile: Tile, slot: Array) -> None:
 def _stream(kernel: Kernel, tile: Tile, loaded: Array) -> Array:
     geometry, shared, passed = kernel.problem.geometry, kernel.shared, kernel.passed
     length = visible_band(kernel.problem, kernel.operands, tile.batch).rows
-    produced, openings = shared.query_ring.produced, resident.opening_loads(kernel, tile)
+    produced = shared.query_ring.produced
+    if kernel.tiles.resident:
+        resident.prefetch(kernel, tile)
 
-    def load_beside_d_output(source: Head, place: Place, stage: Array) -> None:
-        d_output = Head(passed.d_output, geometry.output, tile.batch, place.head)
-        loads = [
-            Load(shared.queries.at[stage], source, place.block),
-            Load(shared.d_outputs.at[stage], d_output, place.block),
-        ]
-        kernel.mover.load(loads, produced.at[stage], length, shared.queries_landed)
-
-    def load_output(number: Array) -> None:
-        assert passed.saved is not None
-        stage, place = shared.query_ring.acquire(loaded + number), kernel.place(tile, number)
-        for _ in range(bias.arrivals(shared.bias)):
-            plgpu.barrier_arrive(produced.at[stage])
-        output = Head(passed.saved.output, geometry.output, tile.batch, place.head)
-        load_beside_d_output(output, place, stage)
-
-    def load_queries(step: Array) -> None:
-        stage = shared.query_ring.acquire(loaded + openings + step)
+    @pl.loop(jnp.int32(0), kernel.steps(tile))
+    def _(step: Array) -> None:
+        stage = shared.query_ring.acquire(loaded + step)
+        if not kernel.tiles.sums_query:
+            intrinsics.fence_writes()  # Orders the copies after the consumers' reads.
         place = kernel.place(tile, kernel.number(tile, step))
         if passed.row_terms is not None:
             _load_row_terms(kernel, *passed.row_terms, tile.batch, place, stage)
@@ -135,13 +124,16 @@ def _stream(kernel: Kernel, tile: Tile, loaded: Array) -> Array:
             bias.load(
                 kernel.problem, kernel.operands, shared.bias.at[stage], where, produced.at[stage]
             )
-        query = Head(kernel.operands.qkv[0], geometry.query, tile.batch, place.head)
-        load_beside_d_output(query, place, stage)
+        loads = [
+            Load(blocks.at[stage], Head(array, placement, tile.batch, place.head), place.block)
+            for blocks, array, placement in (
+                (shared.queries, kernel.operands.qkv[0], geometry.query),
+                (shared.d_outputs, passed.d_output, geometry.output),
+            )
+        ]
+        kernel.mover.load(loads, produced.at[stage], length, shared.queries_landed)
 
-    if kernel.tiles.resident:
-        pl.loop(jnp.int32(0), openings)(load_output)
-    pl.loop(jnp.int32(0), kernel.steps(tile))(load_queries)
-    return loaded + openings + kernel.steps(tile)
+    return loaded + kernel.steps(tile)
 
 
 def _load_row_terms(

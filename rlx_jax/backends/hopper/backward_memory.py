@@ -17,12 +17,14 @@ from rlx_jax.backends.hopper.matmul import Matrix
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.persistent import Queue, Tile
 from rlx_jax.backends.hopper.rings import Ring
-from rlx_jax.backends.hopper.row_terms import Saved
+from rlx_jax.backends.hopper.row_terms import Saved, StoredTerms
+from rlx_jax.backends.hopper.scores import scale_of
 from rlx_jax.backends.hopper.tables import Tables
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
 from rlx_jax.backends.hopper.transfers import Head
+from rlx_jax.core import dropout
 from rlx_jax.core.integers import Integer, divide, maximum, split
-from rlx_jax.layout import Geometry
+from rlx_jax.layout import Geometry, Placement
 from rlx_jax.problem import Operands, Problem
 
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
@@ -35,20 +37,20 @@ class Passed(NamedTuple):
     d_output: Ref
     saved: Saved | None = None  # A resident kernel works out the row terms itself.
     # Any other is given them, and adds into a zeroed dQ.
-    row_terms: tuple[Ref, Ref] | None = None
+    row_terms: StoredTerms | None = None
     query_sums: Ref | None = None
+    begun: Ref | None = None  # dQ or a packed gradient, where an earlier pass has written to it.
     bias_sums: Ref | None = None
     slope_sums: Ref | None = None
-    # These order the additions, for repeatable sums.
-    query_progress: Ref | None = None
+    # These order the additions to a bias's sums, to make them repeatable.
     bias_progress: Ref | None = None
     bias_predecessors: Ref | None = None
 
 
 class Outputs(NamedTuple):
     qkv: list[Ref | None]  # None for what a later pass writes.
-    # With splits, dK and dV in float32 as `[splits * batch, heads, keys, features]`.
-    parts: list[Ref] | None
+    # With splits, dK and then dV in float32, as `[2 * splits * batch, heads, keys, features]`.
+    parts: Ref | None
 
 
 class Staging(NamedTuple):
@@ -72,6 +74,11 @@ class Staging(NamedTuple):
         )
 
 
+def keeps_slope(problem: Problem) -> bool:
+    """Whether a gradient is needed from before the softcap's slope is applied."""
+    return problem.softcap is not None and bool(problem.gradients & {"bias", "alibi_slopes"})
+
+
 class Shared(NamedTuple):
     """Shared memory."""
 
@@ -82,8 +89,8 @@ class Shared(NamedTuple):
     bias: Ref | None
     row_terms: Ref
     row_parts: Ref
-    d_scores: Ref
-    weights: Ref | None
+    d_scores: Ref | None
+    factors: Ref | None
     staging: Ref | None
     query_sums: Ref | None
     queue: Queue
@@ -95,24 +102,24 @@ class Shared(NamedTuple):
 
     @classmethod
     def types(cls, problem: Problem, operands: Operands, tiles: BackwardTiles) -> Shared:
-        geometry, stages, shares = problem.geometry, tiles.stages, tiles.shares_keys
+        geometry, stages = problem.geometry, tiles.stages
         dim, value_dim = geometry.head_dim, geometry.value_dim
         block, mover = partial(block_type, dtype=geometry.dtype), transfers.for_geometry(geometry)
-        keys = block((tiles.key_slots,), tiles.keys, dim, halved=not tiles.query_apart)
+        keys = block((tiles.key_slots,), tiles.keys, dim, halved=tiles.query_lags)
         values = block((tiles.key_slots,), tiles.keys, value_dim)
-        queries = block((stages,), QUERIES, dim, halved=shares)
-        d_outputs = block((stages,), QUERIES, value_dim, halved=shares)
-        scores = block((tiles.score_slots,), tiles.keys, QUERIES, halved=shares)
+        queries = block((stages,), QUERIES, dim)
+        d_outputs = block((stages,), QUERIES, value_dim)
+        scores = block((tiles.score_slots,), tiles.keys, QUERIES)
+        factors = sums.block_type((tiles.score_slots, 1 + keeps_slope(problem)), QUERIES)
         biases = bias.block_type(operands, stages, QUERIES, tiles.keys)
         key_copies, query_copies = mover.arrivals(keys, values), mover.arrivals(queries, d_outputs)
         head_blocks = geometry.group * pl.cdiv(geometry.query_length, QUERIES)
-        terms, parts = row_terms.scratch(head_blocks if tiles.resident else stages, tiles)
+        terms, parts = row_terms.scratch(head_blocks if tiles.resident else stages)
         term_copies = 0 if tiles.resident else 1 + transfers.ByCopyEngine().arrivals(parts)
         stage_copies = query_copies + bias.arrivals(biases) + term_copies
         warpgroups = CONSUMERS + tiles.query_apart
-        narrow = shares or (
-            not tiles.query_apart and keys.shape[-1] == 32
-        )  # Halves fill whole pieces.
+        # Halves must fill whole pieces.
+        narrow = tiles.query_lags and keys.shape[-1] == 32
         return cls(
             keys,
             values,
@@ -121,8 +128,8 @@ class Shared(NamedTuple):
             biases,
             terms,
             parts,
-            d_scores=scores,
-            weights=scores if shares else None,
+            d_scores=scores if tiles.sums_query else None,
+            factors=factors if tiles.shares_keys else None,
             staging=Staging.types(warpgroups, tiles.staged_features, geometry, narrow)
             if tiles.staged_features
             else None,
@@ -131,7 +138,9 @@ class Shared(NamedTuple):
             else None,
             queue=Queue.types(tiles.key_slots, key_copies, warpgroups),
             query_ring=Ring.types(stages, stage_copies, CONSUMERS),
-            score_ring=Ring.types(tiles.score_slots, CONSUMERS, tiles.query_shares),
+            score_ring=Ring.types(
+                tiles.score_slots, tiles.keys // WARPGROUP_ROWS, tiles.query_shares
+            ),
             keys_landed=transfers.landing(operands.key_lengths, key_copies),
             queries_landed=transfers.landing(operands.query_lengths, query_copies),
             consumers_met=plgpu.Barrier(num_arrivals=CONSUMERS) if tiles.resident else None,
@@ -197,6 +206,21 @@ class Kernel(NamedTuple):
         """Q and dO."""
         return self._matrices(self.shared.queries.at[stage], self.shared.d_outputs.at[stage])
 
+    def gradient(self, placement: Placement) -> Ref:
+        output = self.outputs.qkv[placement.array]
+        return self.passed.begun if output is None else output
+
+    def scores(self, slot: Array) -> Matrix:
+        """A block of the scores' gradient."""
+        assert self.shared.d_scores is not None
+        return Matrix(self.shared.d_scores.at[slot], QUERIES)
+
+    def factors(self, slot: Array) -> list[Ref]:
+        """The blocks that `wide_walk` hands from one consumer to the other."""
+        factors = self.shared.factors
+        assert factors is not None
+        return [factors.at[slot, index] for index in range(factors.shape[1])]
+
     def staging(self, warpgroup: Integer) -> Staging:
         assert self.shared.staging is not None
         return Staging(*(view.at[warpgroup] for view in self.shared.staging))
@@ -206,6 +230,24 @@ class Kernel(NamedTuple):
         if self.tiles.staged_features < least:
             return transfers.ByThreads().store(gradient, None, target, *corner)
         self.mover.store(gradient, self.staging(warpgroup).gradient, target, *corner)
+
+    def key_block(self, tile: Tile, consumer: Array) -> Array:
+        """A consumer's block of 64 keys."""
+        return tile.row_block if self.tiles.shares_keys else tile.row_block * CONSUMERS + consumer
+
+    def store_keys(self, total: Array, tile: Tile, consumer: Array, *, is_key: bool) -> None:
+        """Scales dK or dV, and stores it."""
+        problem, block = self.problem, self.key_block(tile, consumer)
+        placement = problem.geometry.key if is_key else problem.geometry.value
+        factor = dropout.gain(problem.dropout_rate)
+        total *= factor * scale_of(problem, self.operands, tile.batch) if is_key else factor
+        if self.outputs.parts is None:
+            target = Head(self.gradient(placement), placement, tile.batch, tile.head)
+            return self.store(total, consumer, target, block)
+        row = ((0 if is_key else self.tiles.splits) + tile.split) * placement.batch + tile.batch
+        return self.mover.store(
+            total, None, Head.of_matrices(self.outputs.parts, row, tile.head), block
+        )
 
     def _position(self, tile: Tile, step: Integer) -> Array:
         """Steps run downwards.

@@ -1,15 +1,15 @@
 """Launches the backward kernel, with the passes before and after it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import (
-    chains,
     persistent,
+    query_kernel,
     row_kernel,
     score_sums,
     sums,
@@ -18,13 +18,13 @@ from rlx_jax.backends.hopper import (
 )
 from rlx_jax.backends.hopper.backward_kernel import roles
 from rlx_jax.backends.hopper.backward_memory import Kernel, Outputs, Passed, Shared
-from rlx_jax.backends.hopper.intrinsics import Ref
-from rlx_jax.backends.hopper.order import backward_order
+from rlx_jax.backends.hopper.order import backward_order, by_length
 from rlx_jax.backends.hopper.row_terms import Saved
 from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles, Sums
 from rlx_jax.core import dropout
 from rlx_jax.devices import Device
-from rlx_jax.layout import Placement
+from rlx_jax.layout import Geometry
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -36,91 +36,101 @@ def backward(
     cotangent: Result,
     tiles: BackwardTiles,
 ) -> Operands:
-    geometry = problem.geometry
-    order = backward_order(problem, operands, tiles, device.cores)
-    passed = _passed(problem, operands, tiles, result, cotangent)
+    geometry, order = problem.geometry, backward_order(problem, operands, tiles, device.cores)
+    saved = Saved(result.output, result.remainder, result.statistics, *cotangent[:2])
+    passed, unscaled = _prepared(problem, operands, device, tiles, saved)
+    passed = score_sums.prepared(problem, operands, tiles, passed)
     schedules = tables.build(problem, operands, tiles.keys, QUERIES, True, geometry.group)
-    d_qkv, parts = persistent.launch(
+    leaves_query = unscaled is not None or passed.query_sums is not None
+    written, parts = persistent.launch(
         "attention_backward",
         roles(tiles, transfers.for_geometry(geometry).by_threads),
         partial(Kernel, problem, tiles, order),
         (tables.readable(operands), schedules, passed),
-        _output_types(problem, operands, tiles, passed),
+        _output_types(problem, operands, tiles, leaves_query, passed.begun is not None),
         Shared.types(problem, operands, tiles),
         order,
         device.cores,
+        by_length=by_length(problem, operands, order, device.cores),
     )
-    d_scale = None
-    if passed.query_sums is not None and tiles.sums == Sums.NONE:
-        d_qkv[0] = jax.freeze(passed.query_sums)
-    elif passed.query_sums is not None:
-        d_query, d_scale = _query_gradient(problem, operands, passed.query_sums)
-        _write(d_qkv, geometry.query, d_query)
-    for placement, part in zip((geometry.key, geometry.value), parts or (), strict=False):
-        summed = part.reshape(tiles.splits, -1, *part.shape[1:]).sum(0)
-        _write(d_qkv, placement, summed.swapaxes(1, 2).astype(geometry.dtype))
-    return Operands(tuple(d_qkv), scale=d_scale, **score_sums.gradients(problem, operands, passed))
+    if passed.begun is not None:
+        written[0] = jax.freeze(passed.begun)
+    if passed.query_sums is not None:
+        unscaled = sums.read(passed.query_sums)[:, :, : geometry.query_length, : geometry.head_dim]
+    d_query, d_scale = (None, None) if unscaled is None else _scaled(problem, operands, unscaled)
+    d_key = d_value = None
+    if parts is not None:
+        summed = parts.reshape(2, tiles.splits, -1, *parts.shape[1:]).swapaxes(3, 4)
+        d_key, d_value = (
+            summed[0, ..., : geometry.head_dim].sum(0),
+            summed[1, ..., : geometry.value_dim].sum(0),
+        )
+    qkv = _completed(geometry, written, (d_query, d_key, d_value))
+    return Operands(qkv, scale=d_scale, **score_sums.gradients(problem, operands, passed))
 
 
-def _passed(
-    problem: Problem, operands: Operands, tiles: BackwardTiles, result: Result, cotangent: Result
-) -> Passed:
-    geometry = problem.geometry
-    passed = score_sums.prepared(problem, operands, tiles, Passed(cotangent.output))
-    saved = Saved(result.output, result.remainder, result.statistics, cotangent.residual)
+def _prepared(
+    problem: Problem, operands: Operands, device: Device, tiles: BackwardTiles, saved: Saved
+) -> tuple[Passed, Array | None]:
+    """Runs the pass before the kernel. Also returns dQ, if that pass leaves it unscaled."""
+    geometry, passed = problem.geometry, Passed(saved.d_output)
     if tiles.resident:
-        return passed._replace(saved=saved)
-    terms, parts, zeros = row_kernel.prepare(problem, operands, tiles, saved, cotangent.output)
-    passed = passed._replace(row_terms=(terms, parts))
-    if tiles.sums == Sums.NONE:
-        if not tables.may_be_empty(problem, operands):
-            return passed
-        zeros = jnp.zeros(geometry.query.stored_shape, geometry.dtype)
-        return passed._replace(query_sums=jax.new_ref(zeros))
-    if problem.reproducible_grad:
-        chained = (geometry.batch, geometry.num_kv_heads, tiles.splits, tiles.query_shares)
-        counters = chains.counters(*chained, pl.cdiv(geometry.key_length, tiles.keys))
-        passed = passed._replace(query_progress=counters)
-    return passed._replace(query_sums=jax.new_ref(zeros))
+        return passed._replace(saved=saved), None
+    if tiles.query_tiles is not None:
+        gradient, terms = query_kernel.backward(problem, operands, device, saved, tiles.query_tiles)
+        if "scale" in problem.gradients:
+            return passed._replace(row_terms=terms), gradient
+        return passed._replace(row_terms=terms, begun=jax.new_ref(gradient)), None
+    terms, zeros = row_kernel.prepare(problem, operands, tiles, saved)
+    if tiles.sums == Sums.IN_FLOAT32:
+        passed = passed._replace(query_sums=jax.new_ref(zeros))
+    elif tables.may_be_empty(problem, operands):
+        passed = passed._replace(begun=jax.new_ref(jnp.zeros_like(operands.qkv[0], geometry.dtype)))
+    return passed._replace(row_terms=terms), None
 
 
 def _output_types(
-    problem: Problem, operands: Operands, tiles: BackwardTiles, passed: Passed
+    problem: Problem, operands: Operands, tiles: BackwardTiles, leaves_query: bool, begun: bool
 ) -> Outputs:
-    geometry, parts = problem.geometry, None
-    written = [passed.query_sums is None or geometry.packed, *[tiles.splits == 1] * 2]
+    geometry, whole_keys = problem.geometry, tiles.splits == 1
+    first = not begun and (not leaves_query or (geometry.packed and whole_keys))
     qkv = [
         jax.ShapeDtypeStruct(array.shape, array.dtype) if is_written else None
-        for array, is_written in zip(operands.qkv, written, strict=False)
+        for array, is_written in zip(operands.qkv, (first, whole_keys, whole_keys), strict=False)
     ]
-    if tiles.splits > 1:
-        rows = (tiles.splits * geometry.batch, geometry.num_kv_heads, geometry.key_length)
-        dims = (geometry.head_dim, geometry.value_dim)
-        parts = [jax.ShapeDtypeStruct((*rows, dim), jnp.float32) for dim in dims]
-    return Outputs(qkv, parts)
+    rows = (tiles.splits * geometry.batch, geometry.num_kv_heads, geometry.key_length)
+    parts = jax.ShapeDtypeStruct(
+        (2 * rows[0], *rows[1:], max(geometry.head_dim, geometry.value_dim)), jnp.float32
+    )
+    return Outputs(qkv, None if whole_keys else parts)
 
 
-def _write(arrays: list[Array | None], placement: Placement, gradient: Array) -> None:
-    """Puts `[B,S,H,D]` in its place. XLA converts straight into a packed gradient."""
-    gradient = gradient if placement.order == "BSHD" else gradient.swapaxes(1, 2)
-    if (packed := arrays[placement.array]) is not None:
-        gradient = lax.dynamic_update_slice_in_dim(packed, gradient, placement.first_head, 2)
-    arrays[placement.array] = gradient
-
-
-def _query_gradient(
-    problem: Problem, operands: Operands, summed: Ref
-) -> tuple[Array, Array | None]:
-    """The gradients of the query and of a traced scale."""
-    geometry = problem.geometry
-    blocks = sums.read(summed)
-    unscaled = blocks.reshape(*blocks.shape[:2], blocks.shape[2] * QUERIES, -1)
-    unscaled = unscaled[:, :, : geometry.query_length, : geometry.head_dim].swapaxes(1, 2)
-    unscaled *= dropout.gain(problem.dropout_rate)
-    d_scale = None
+def _scaled(problem: Problem, operands: Operands, unscaled: Array) -> tuple[Array, Array | None]:
+    """The gradients of the query, as `[B,S,H,D]`, and of a traced scale."""
+    unscaled, d_scale = unscaled.swapaxes(1, 2) * dropout.gain(problem.dropout_rate), None
     if "scale" in problem.gradients:
-        query = geometry.query.read(operands.qkv).astype(jnp.float32)
+        query = problem.geometry.query.read(operands.qkv).astype(jnp.float32)
         d_scale = jnp.where(unscaled == 0, 0, unscaled * query).sum((1, 2, 3))
     scale = problem.scale if operands.scale is None else operands.scale[:, None, None, None]
     assert scale is not None
-    return (unscaled * scale).astype(geometry.dtype), d_scale
+    return unscaled * scale, d_scale
+
+
+def _completed(
+    geometry: Geometry, written: list[Array | None], gradients: Sequence[Array | None]
+) -> tuple[Array, ...]:
+    """What the kernels have written, with these of dQ, dK and dV put in their places."""
+    placements = (geometry.query, geometry.key, geometry.value)
+    left = {
+        x: y.astype(geometry.dtype)
+        for x, y in zip(placements, gradients, strict=True)
+        if y is not None
+    }
+    if geometry.packed and written[0] is None:
+        return (jnp.concatenate([*left.values()], axis=2),)
+    for placement, gradient in left.items():
+        gradient = reordered(placement.order, gradient)
+        if (packed := written[placement.array]) is not None:  # XLA converts straight into it.
+            gradient = lax.dynamic_update_slice_in_dim(packed, gradient, placement.first_head, 2)
+        written[placement.array] = gradient
+    return tuple(array for array in written if array is not None)

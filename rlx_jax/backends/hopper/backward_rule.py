@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import budget, transfers
+from rlx_jax.backends.hopper import bias, budget, forward_rule, transfers
 from rlx_jax.backends.hopper.matmul import DEPTH
 from rlx_jax.backends.hopper.tiles import (
     QUERIES,
     BackwardTiles,
+    QueryTiles,
     Registers,
     ShortTiles,
     Sums,
@@ -23,6 +24,7 @@ _MOST_SPLITS = 32
 # In steps of the kernel: what a tile costs beside its steps, and the launch that sums the splits.
 _TILE_STEPS = 2
 _SUM_STEPS = 5
+_KEYS_PER_FEATURE = 5  # Where queries see fewer, the passes around a float32 dQ cost the most.
 
 
 def choose(
@@ -35,13 +37,15 @@ def choose(
     choices = _choices(problem, operands, device)
     if (tiles := next((x for x in choices if budget.of(problem, operands, x).fits), None)) is None:
         return None
-    if not tiles.resident and _stores_whole(problem, tiles.keys):
+    if tiles.sums == Sums.IN_FLOAT32 and _stores_whole(problem, tiles.keys):
         tiles = replace(tiles, sums=Sums.NONE)
     if not tiles.resident:
         tiles = replace(tiles, splits=_splits(problem, tiles, device))
     if tiles.registers == Registers.LEAN:
         return tiles
     linear = problem.softcap is None and problem.scale is not None and problem.scale > 0
+    if tiles.query_tiles is not None:
+        tiles = replace(tiles, query_tiles=replace(tiles.query_tiles, folds_shift=linear))
     return replace(tiles, folds_shift=linear, folds_delta=not problem.dropout_rate)
 
 
@@ -62,24 +66,56 @@ def _short_choices(problem: Problem, operands: Operands) -> Iterator[ShortTiles]
 def _choices(problem: Problem, operands: Operands, device: Device) -> Iterator[BackwardTiles]:
     geometry, by_threads = problem.geometry, transfers.for_geometry(problem.geometry).by_threads
     has_options = budget.has_extras(operands) or operands.bias is not None or problem.softcap
+    apart = BackwardTiles(128, Registers.SHORT, query_apart=True)
+    is_narrow = 2 * budget.accumulator(geometry.head_dim) <= allotment(apart, by_threads).query
     plain = not (by_threads or has_options)
-    tiles = BackwardTiles(128, Registers.SHORT, query_apart=True)
-    if 2 * budget.accumulator(geometry.head_dim) <= allotment(tiles, by_threads).query:
-        if _may_be_resident(problem, device):
-            yield from _resident_choices(problem, operands, replace(tiles, sums=Sums.ON_CHIP))
-        whole_sum = 2 * pl.cdiv(geometry.head_dim, 32) * 32
-        for width, stages, slots in itertools.product((whole_sum, 64), (4, 3, 2), (2, 1)):
-            yield replace(tiles, stages=stages, key_slots=slots, staged_features=width)
-    for width in (128, 64):
-        yield BackwardTiles(
-            128, Registers.SPARE if plain else Registers.SHORT, staged_features=width
-        )
-    if plain:
-        yield BackwardTiles(128, Registers.LEAN, staged_features=96)
-    for stages, width in itertools.product((2, 1), (128, 64, 32)):
-        yield BackwardTiles(
-            64, Registers.SPARE, stages=stages, score_slots=1, staged_features=width
-        )
+    if is_narrow and _may_be_resident(problem, device):
+        yield from _resident_choices(problem, operands, replace(apart, sums=Sums.ON_CHIP))
+    query_tiles = forward_rule.choose_for_query_gradient(problem, operands, device)
+    if query_tiles is None:
+        return
+    if not _prefers_two_kernels(problem, operands, query_tiles):
+        if is_narrow:
+            whole_sum = 2 * pl.cdiv(geometry.head_dim, 32) * 32
+            for width, stages, slots in itertools.product((whole_sum, 64), (4, 3, 2), (2, 1)):
+                yield replace(apart, stages=stages, key_slots=slots, staged_features=width)
+        registers = Registers.SPARE if plain else Registers.SHORT
+        yield from (BackwardTiles(128, registers, staged_features=width) for width in (128, 64))
+        if plain:
+            yield BackwardTiles(128, Registers.LEAN, staged_features=96)
+    tiles = BackwardTiles(128, Registers.SPARE, sums=Sums.ELSEWHERE, query_tiles=query_tiles)
+    yield from _choices_without_query(tiles, plain, is_narrow)
+
+
+def _prefers_two_kernels(problem: Problem, operands: Operands, tiles: QueryTiles) -> bool:
+    """Whether adding up dQ in float32 would cost more than computing the scores twice."""
+    if _stores_whole(problem, 128):
+        return False
+    if problem.reproducible_grad:
+        return True
+    if transfers.for_geometry(problem.geometry).by_threads:  # They would load everything twice.
+        return False
+    # The gradient of a bias takes all the additions that L2 can do.
+    adds_bias = "bias" in problem.gradients and bias.is_streamed(operands)
+    keys = forward_rule.average_steps(problem, operands, tiles) * tiles.keys
+    return adds_bias or keys <= _KEYS_PER_FEATURE * problem.geometry.head_dim
+
+
+def _choices_without_query(
+    tiles: BackwardTiles, plain: bool, is_narrow: bool
+) -> Iterator[BackwardTiles]:
+    shapes = [tiles if plain or is_narrow else replace(tiles, registers=Registers.SHORT)]
+    shapes += [replace(tiles, registers=Registers.LEAN)] * plain + [replace(tiles, keys=64)]
+    for buffers in (((4, 2), (2, 2), (2, 1)), ((1, 1),)):
+        for shape, (stages, key_slots) in itertools.product(shapes, buffers):
+            for score_slots, width in ((2, 128), (2, 64), (1, 64), (1, 32)):
+                yield replace(
+                    shape,
+                    stages=stages,
+                    key_slots=key_slots,
+                    score_slots=score_slots,
+                    staged_features=width,
+                )
 
 
 def _resident_choices(
@@ -102,7 +138,7 @@ def _may_be_resident(problem: Problem, device: Device) -> bool:
     geometry = problem.geometry
     # A block then runs a whole head, which pays if that is one tile or there are many heads.
     pays = geometry.key_length <= 128 or geometry.batch * geometry.num_kv_heads >= device.cores // 2
-    return pays and geometry.head_dim == geometry.value_dim and "scale" not in problem.gradients
+    return pays and "scale" not in problem.gradients
 
 
 def _splits(problem: Problem, tiles: BackwardTiles, device: Device) -> int:
@@ -112,6 +148,8 @@ def _splits(problem: Problem, tiles: BackwardTiles, device: Device) -> int:
     blocks = pl.cdiv(geometry.query_length, QUERIES)
     seen = blocks if left is None or right is None else pl.cdiv(left + right + tiles.keys, QUERIES)
 
+    converts_anyway = geometry.packed and tiles.sums == Sums.IN_FLOAT32
+
     def steps(splits: int) -> float:
         longest = min(pl.cdiv(blocks, splits), max(seen, 1)) * geometry.group + _TILE_STEPS
         if problem.window == (None, None):
@@ -119,7 +157,9 @@ def _splits(problem: Problem, tiles: BackwardTiles, device: Device) -> int:
         else:  # Uneven tiles, longest first, fill in around each other.
             total = min(seen, blocks / 2) * geometry.group + _TILE_STEPS * splits
             busy = max(longest, count * total / device.cores + longest / 4)
-        return busy + (splits > 1) * (_SUM_STEPS + 2 * splits * count / device.cores)
+        return busy + (splits > 1) * (
+            _SUM_STEPS * (not converts_anyway) + 2 * splits * count / device.cores
+        )
 
     return min(
         range(1, min(blocks, _MOST_SPLITS) + 1), key=lambda x: steps(x) * (1 + 0.1 * (x > 1))

@@ -1,11 +1,8 @@
-"""The main loop of the backward kernel's consumers.
-
-Each owns 64 keys. A wide head's dK and dV do not fit that way, so there both share 64 keys,
-compute half of the scores each, and own half of the features.
-"""
+"""The main loop of the backward kernel's consumers, each of which holds dK and dV of 64 keys."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,20 +11,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics, matmul, query_sums
+from rlx_jax.backends.hopper import buffers, intrinsics, matmul, query_sums, tables
 from rlx_jax.backends.hopper.backward_memory import Kernel
-from rlx_jax.backends.hopper.backward_scores import ScoreGradient, Step
+from rlx_jax.backends.hopper.backward_scores import Step
 from rlx_jax.backends.hopper.buffers import Planes
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.score_sums import ScoreSums
-from rlx_jax.backends.hopper.scores import scale_of
-from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
-from rlx_jax.backends.hopper.transfers import ByThreads, Head
-from rlx_jax.core import dropout
-from rlx_jax.core.integers import Integer
-from rlx_jax.layout import Placement
+from rlx_jax.backends.hopper.scores import row_blocks
+from rlx_jax.backends.hopper.tiles import QUERIES, Registers
+
+_FEW_KEYS = 1024
 
 
 class Gradient(NamedTuple):
@@ -36,11 +31,13 @@ class Gradient(NamedTuple):
     total: Array
     streamed: Matrix
 
-    def start(self, scores: Planes | Matrix) -> Pending:
+    def start(self, scores: Planes) -> Pending:
         return matmul.start(scores, self.streamed, self.total)
 
 
 type Totals = tuple[Array, Array]  # dK and dV
+# Takes the number of matmuls that were started since the weights were returned.
+type ScoreGradient = Callable[[int], Planes]
 
 
 @dataclass(frozen=True)
@@ -55,35 +52,66 @@ class Walk:
     steps_before: Array
 
     def run(self) -> None:
-        kernel, problem, steps = self.kernel, self.kernel.problem, self.kernel.steps(self.tile)
-        zeros = tuple(matmul.zeros(self._owned(matrix).features) for matrix in kernel.streamed(0))
-        d_key, d_value = lax.fori_loop(jnp.int32(0), steps, self._step, zeros)
+        kernel, steps = self.kernel, self.kernel.steps(self.tile)
+        zeros = tuple(matmul.zeros(matrix.features) for matrix in kernel.streamed(0))
+        d_key, d_value = lax.fori_loop(jnp.int32(0), steps, self._step_if_seen(), zeros)
         if kernel.tiles.query_lags:
             pl.when(steps > 0)(lambda: self._add_to_query(steps - 1))
         kernel.shared.queue.ring.release(self.tiles_before)
-        if not kernel.tiles.query_apart:
-            self._query_sums.close()
         ScoreSums(kernel, self.tile, self.consumer).close()
-        gain = dropout.gain(problem.dropout_rate)
-        scale = scale_of(problem, kernel.operands, self.tile.batch)
-        self._store(d_key * (scale * gain), problem.geometry.key, 0)
-        self._store(d_value * gain, problem.geometry.value, 1)
+        kernel.store_keys(d_key, self.tile, self.consumer, is_key=True)
+        kernel.store_keys(d_value, self.tile, self.consumer, is_key=False)
+
+    def _step_if_seen(self) -> Callable[[Array, Totals], Totals]:
+        """`_step`, but a block that only the other consumer's keys see is let pass."""
+        kernel, tile, ring = self.kernel, self.tile, self.kernel.shared.query_ring
+        if not _skips(kernel):
+            return self._step
+        row_block, shape = kernel.key_block(tile, self.consumer), (WARPGROUP_ROWS, QUERIES)
+        own = row_blocks(kernel.problem, kernel.operands, tile.batch, row_block, shape, True)
+
+        def let_pass(step: Array, totals: Totals) -> Totals:
+            ring.wait(self.loads_before + step)
+            ring.release(self.loads_before + step)
+            if kernel.tiles.sums_query:
+                zeros = buffers.to_planes(matmul.zeros(QUERIES), kernel.problem.geometry.dtype)
+                self._publish(step, zeros)
+            return totals
+
+        def step_if_seen(step: Array, totals: Totals) -> Totals:
+            block = kernel.place(tile, kernel.number(tile, step)).block
+            seen = (own.start <= block) & (block < own.stop)
+            return lax.cond(seen, self._step, let_pass, step, totals)
+
+        return step_if_seen
 
     def _step(self, step: Array, totals: Totals) -> Totals:
         kernel, tiles, ring = self.kernel, self.kernel.tiles, self.kernel.shared.query_ring
-        stage = ring.wait(self.loads_before + step)
-        block = Step(kernel, self.tile, self.consumer, step, stage)
-        weights, score_gradient = block.weights(*kernel.held(self.tiles_before))
-        key, value = map(Gradient, totals, map(self._owned, kernel.streamed(stage)))
-        if tiles.shares_keys:
-            multiply = self._through_shared_memory
-        else:
-            multiply = self._around_query if tiles.overlaps_query else self._from_registers
+        block = Step.begin(kernel, self.tile, self.consumer, step, self.loads_before + step)
+        weights, score_gradient = self._weights(block)
+        key, value = map(Gradient, totals, kernel.streamed(block.stage))
+        multiply = self._around_query if tiles.overlaps_query else self._from_registers
         totals = multiply(step, weights, score_gradient, key, value)
         ring.release(self.loads_before + step)
         if tiles.query_lags and not tiles.overlaps_query:
             pl.when(step > 0)(lambda: self._add_to_query(step - 1))
         return totals
+
+    def _weights(self, block: Step) -> tuple[Planes, ScoreGradient]:
+        """The weights after dropout, with their gradient on its way."""
+        products = block.start_products(self.tiles_before)
+        if self.kernel.tiles.registers == Registers.LEAN:
+            used = lax.optimization_barrier(block.weights(products.wait())[0])
+            pending = block.start_d_weights(self.tiles_before)
+
+            def from_rounded(later: int) -> Planes:
+                d_weights = pending.wait(later)
+                return block.score_gradient([buffers.from_planes(used)], d_weights)
+
+            return used, from_rounded
+        pending = block.start_d_weights(self.tiles_before)
+        used, factors = block.weights(products.wait(later=1))
+        return used, lambda later: block.score_gradient(factors, pending.wait(later))
 
     def _from_registers(
         self,
@@ -94,9 +122,11 @@ class Walk:
         value: Gradient,
     ) -> Totals:
         """dV and dK."""
-        d_scores = score_gradient(0)
-        pending_value, pending_key = value.start(weights), key.start(d_scores)
-        self._publish(step, (self.kernel.shared.d_scores, d_scores))
+        early = value.start(weights) if self.kernel.tiles.registers == Registers.SPARE else None
+        d_scores = score_gradient(int(early is not None))
+        pending_value, pending_key = early or value.start(weights), key.start(d_scores)
+        if self.kernel.tiles.sums_query:
+            self._publish(step, d_scores)
         return pending_key.wait(), pending_value.wait()
 
     def _around_query(
@@ -120,43 +150,17 @@ class Walk:
         # slot of the tile before once more, and discards the result.
         pending_query = self._start_query(ring.slot(previous))
         pending_key = key.start(d_scores)
-        self._publish(step, (self.kernel.shared.d_scores, d_scores))
+        self._publish(step, d_scores)
         d_query = pending_query.wait(later=1)
         ring.release(previous)
         pl.when(step > 0)(lambda: self._query_sums.add(step - 1, d_query))
         return pending_key.wait(), pending_value.wait()
 
-    def _through_shared_memory(
-        self,
-        step: Array,
-        weights: Planes,
-        score_gradient: ScoreGradient,
-        key: Gradient,
-        value: Gradient,
-    ) -> Totals:
-        """Half of the features of dQ, dV and dK, from both consumers' scores."""
-        shared, count = self.kernel.shared, self.steps_before + step
-        assert shared.weights is not None
-        self._publish(step, (shared.weights, weights), (shared.d_scores, score_gradient(0)))
-        slot = shared.score_ring.wait(count)
-        pending_query = self._start_query(slot)
-        pending_value = value.start(Matrix(shared.weights.at[slot], QUERIES))
-        pending_key = key.start(Matrix(shared.d_scores.at[slot], QUERIES))
-        self._query_sums.add(step, pending_query.wait(later=2))
-        totals = pending_key.wait(), pending_value.wait()
-        shared.score_ring.release(count)
-        return totals
-
-    def _publish(self, step: Array, *writes: tuple[Ref, Planes]) -> None:
-        """Shares this consumer's half of a block of scores."""
+    def _publish(self, step: Array, d_scores: Planes) -> None:
+        """Shares this consumer's half of a block of the scores' gradient."""
         ring = self.kernel.shared.score_ring
         slot = ring.acquire(self.steps_before + step)
-        for buffer, values in writes:
-            block = Matrix(buffer.at[slot], QUERIES)
-            if self.kernel.tiles.shares_keys:
-                buffers.write(block.half_of_features(self.consumer).ref, values)
-            else:
-                buffers.write(block.rows(self.consumer, WARPGROUP_ROWS).ref, values)
+        buffers.write(self.kernel.scores(slot).rows(self.consumer, WARPGROUP_ROWS).ref, d_scores)
         intrinsics.fence_writes()
         plgpu.barrier_arrive(ring.produced.at[slot])
 
@@ -169,26 +173,19 @@ class Walk:
 
     def _start_query(self, slot: Array) -> Pending:
         keys, _ = self.kernel.held(self.tiles_before)
-        d_scores = Matrix(self.kernel.shared.d_scores.at[slot], QUERIES)
-        return matmul.start(d_scores.T, keys.half_of_features(self.consumer))
+        return matmul.start(self.kernel.scores(slot).T, keys.half_of_features(self.consumer))
 
     @property
     def _query_sums(self) -> query_sums.Unordered:
         return query_sums.of(self.kernel, self.tile, share=self.consumer, warpgroup=self.consumer)
 
-    def _store(self, gradient: Array, placement: Placement, index: int) -> None:
-        kernel, tile = self.kernel, self.tile
-        if kernel.tiles.shares_keys:
-            corner: tuple[Integer, Integer] = (tile.row_block, self.consumer * gradient.shape[1])
-        else:
-            corner = (tile.row_block * CONSUMERS + self.consumer, 0)
-        if kernel.outputs.parts is None:
-            target = Head(kernel.outputs.qkv[placement.array], placement, tile.batch, tile.head)
-            return kernel.store(gradient, self.consumer, target, *corner)
-        row = tile.split * placement.batch + tile.batch
-        target = Head.of_matrices(kernel.outputs.parts[index], row, tile.head)
-        return ByThreads().store(gradient, None, target, *corner)
 
-    def _owned(self, matrix: Matrix) -> Matrix:
-        """The features whose dK or dV this consumer holds."""
-        return matrix.half_of_features(self.consumer) if self.kernel.tiles.shares_keys else matrix
+def _skips(kernel: Kernel) -> bool:
+    """Whether a consumer has no work in so many steps that looking for them pays."""
+    problem, tiles = kernel.problem, kernel.tiles
+    (left, right), length = problem.window, problem.geometry.key_length
+    width = length if left is None or right is None else min(left + right, length)
+    if tiles.query_lags or width > _FEW_KEYS:
+        return False
+    half_empty = 0 < length % tiles.keys <= WARPGROUP_ROWS
+    return half_empty or problem.window != (None, None) or tables.depends_on_data(kernel.operands)

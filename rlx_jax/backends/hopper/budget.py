@@ -19,9 +19,10 @@ from rlx_jax.backends.hopper import (
 from rlx_jax.backends.hopper.intrinsics import STRIP
 from rlx_jax.backends.hopper.matmul import DEPTH
 from rlx_jax.backends.hopper.tiles import (
-    CONSUMERS,
+    QUERIES,
     BackwardTiles,
     ForwardTiles,
+    QueryTiles,
     Registers,
     ShortTiles,
     Tiles,
@@ -55,7 +56,8 @@ def of(problem: Problem, operands: Operands, tiles: Tiles) -> Budget:
     allotted = allotment(tiles, transfers.for_geometry(problem.geometry).by_threads).consumer
     if isinstance(tiles, ForwardTiles):
         scratch: Any = forward_memory.Shared.types(problem, operands, tiles)
-        registers = _forward_registers(problem, operands, tiles.keys)
+        count = _query_registers if isinstance(tiles, QueryTiles) else _forward_registers
+        registers = count(problem, operands, tiles.keys)
         return Budget(registers, allotted, tiles.teams * _bytes(scratch))
     if isinstance(tiles, ShortTiles):
         scratch = short_kernel.Shared.types(problem, operands, tiles)
@@ -68,7 +70,7 @@ def of(problem: Problem, operands: Operands, tiles: Tiles) -> Budget:
 
 def launches(problem: Problem, tiles: ForwardTiles | ShortTiles) -> bool:
     """The assembler holds each single matmul to the registers that a block starts with."""
-    dim = problem.geometry.head_dim if isinstance(tiles, ShortTiles) else 0
+    dim = problem.geometry.head_dim if isinstance(tiles, ShortTiles | QueryTiles) else 0
     widest = accumulator(max(dim, problem.geometry.value_dim, tiles.keys)) + _operand(DEPTH)
     return widest + _BOOKKEEPING_REGISTERS <= registers_at_launch(
         tiles.teams * (tiles.consumers + 1)
@@ -82,13 +84,24 @@ def _forward_registers(problem: Problem, operands: Operands, keys: int) -> int:
     return held + _BOOKKEEPING_REGISTERS
 
 
+def _query_registers(problem: Problem, operands: Operands, keys: int) -> int:
+    """dQ, and a block of scores and of their gradient."""
+    extras = has_extras(operands) or operands.bias is not None or problem.softcap is not None
+    extras |= buffers.plane_count(problem.geometry.dtype) > 1
+    held = accumulator(problem.geometry.head_dim) + 2 * accumulator(keys)
+    held += extras * _operand(keys)
+    return held + _BOOKKEEPING_REGISTERS
+
+
 def _backward_registers(problem: Problem, tiles: BackwardTiles) -> int:
     """dK and dV, the scores and their gradient, and the weights."""
-    geometry, columns = problem.geometry, tiles.score_columns
-    gradients = accumulator(geometry.head_dim) + accumulator(geometry.value_dim)
-    gradients //= CONSUMERS if tiles.shares_keys else 1
-    scores = accumulator(columns) * (1 if tiles.registers == Registers.LEAN else 2)
-    return gradients + scores + _operand(columns) + _BOOKKEEPING_REGISTERS
+    geometry = problem.geometry
+    gradients = (accumulator(geometry.head_dim), accumulator(geometry.value_dim))
+    scores = accumulator(QUERIES) * (
+        1 if tiles.registers == Registers.LEAN or tiles.shares_keys else 2
+    )
+    held = max(gradients) if tiles.shares_keys else sum(gradients)
+    return held + scores + _operand(QUERIES) + _BOOKKEEPING_REGISTERS
 
 
 def _short_registers(problem: Problem, operands: Operands, tiles: ShortTiles) -> int:

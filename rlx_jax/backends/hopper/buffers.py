@@ -69,13 +69,13 @@ def write(block: Ref, planes: Planes) -> None:
             block[plane, piece] = values[:, piece * width : (piece + 1) * width]
 
 
-def read(block: Ref) -> Planes:
+def read(block: Ref, layout: Any = TILE) -> Planes:
     """Shared memory to registers."""
 
     def plane(index: int) -> Array:
         pieces = (block.at[index, piece] for piece in range(block.shape[1]))
         return jnp.concatenate(
-            [plgpu.load(x, layout=TILE, optimized=False) for x in pieces], axis=1
+            [plgpu.load(x, layout=layout, optimized=False) for x in pieces], axis=1
         )
 
     return tuple(map(plane, range(block.shape[0])))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -12,13 +11,13 @@ from jax.experimental import pallas as pl
 from rlx_jax.backends.hopper import buffers, matmul, online
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.forward_memory import Shared
-from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import Ref
+from rlx_jax.backends.hopper.key_stream import KeyStream
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
 from rlx_jax.backends.hopper.rings import Turns
 from rlx_jax.backends.hopper.scores import Scores
 from rlx_jax.core import dropout
 from rlx_jax.core.integers import Integer
-from rlx_jax.core.schedule import Blocks
 from rlx_jax.core.softmax import RowStatistics
 
 type _Carry = tuple[Array, RowStatistics, Planes]
@@ -32,19 +31,13 @@ class Walk:
     turns: Turns
     scores: Scores
     queries: Ref
-    blocks: Blocks
-    block_at: Callable[[Integer], Array]  # The block of keys of a step.
+    keys: KeyStream
     tiles_before: Array
     steps_before: Array
 
-    @property
-    def steps(self) -> Array:
-        return self.blocks.stop - self.blocks.start
-
-    def run(self, may_be_empty: bool) -> tuple[Array, RowStatistics]:
+    def run(self) -> tuple[Array, RowStatistics]:
         """The unnormalised output, and the statistics of its rows."""
-        visit, skip = self._visit, self._skip
-        output, seen = lax.cond(self.steps > 0, visit, skip) if may_be_empty else visit()
+        output, seen = lax.cond(self.keys.steps > 0, self._visit, self._skip)
         return output, online.close(seen)
 
     def _visit(self) -> tuple[Array, RowStatistics]:
@@ -56,11 +49,11 @@ class Walk:
         seen, weights, _ = self._softmax(0, products.wait(), seen)
 
         carry = (output, seen, self._narrow(0, weights))
-        output, seen, weights = lax.fori_loop(jnp.int32(1), self.steps, self._step, carry)
+        output, seen, weights = lax.fori_loop(jnp.int32(1), self.keys.steps, self._step, carry)
 
         self.shared.queue.ring.release(self.tiles_before)
-        output = self._start_output(self.steps - 1, weights, output).wait()
-        self.shared.value_ring.release(self.steps_before + self.steps - 1)
+        output = self._start_output(self.keys.steps - 1, weights, output).wait()
+        self.shared.value_ring.release(self.steps_before + self.keys.steps - 1)
         return output, seen
 
     def _skip(self) -> tuple[Array, RowStatistics]:
@@ -87,30 +80,23 @@ class Walk:
     def _softmax(
         self, step: Integer, products: Array, seen: RowStatistics
     ) -> tuple[RowStatistics, Array, online.Shrink]:
-        block, count = self.block_at(step), self.steps_before + step
+        block, count = self.keys.block_at(step), self.steps_before + step
         self.shared.key_ring.release(count)
-        logits = self.scores.biased(self.scores.scaled(products), block, self._bias(count))
-        logits = self.scores.masked(logits, block, self.blocks.is_full(self.blocks.stop - 1 - step))
+        bias = self.shared.take_bias(self.turns.consumer, count)
+        logits = self.scores.biased(self.scores.scaled(products), block, bias)
+        logits = self.scores.masked(logits, block, self.keys.is_full(step))
         # Compilers move this arithmetic past the next matmul wait, unless a branch stands between.
         seen, weights, shrink = online.absorb(seen, logits, first=isinstance(step, int))
         seen, weights = lax.optimization_barrier((seen, weights))
 
-        @pl.when(step + 1 < self.steps)
+        @pl.when(step + 1 < self.keys.steps)
         def _() -> None:
             self.shared.key_ring.wait(count + 1)
 
         return seen, weights, shrink
 
-    def _bias(self, count: Array) -> Array | None:
-        if self.shared.bias is None or (ring := self.shared.bias_ring) is None:
-            return None
-        rows = pl.ds(self.turns.consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        values = buffers.read(self.shared.bias.at[ring.wait(count), :, :, rows])
-        ring.release(count)
-        return buffers.from_planes(values)
-
     def _narrow(self, step: Integer, weights: Array) -> Planes:
-        kept = self.scores.kept(self.block_at(step))
+        kept = self.scores.kept(self.keys.block_at(step))
         return buffers.to_planes(dropout.drop(weights, kept), self.scores.problem.geometry.dtype)
 
     def _start_output(self, step: Array, weights: Planes, output: Array) -> Pending:

@@ -4,6 +4,7 @@ Each access is predicated, so the window may overhang the array.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from rlx_jax.backends.hopper.intrinsics import (
     COLUMNS,
     READ_ONLY,
     ROWS,
+    RUNS,
     SCALAR,
+    STRIP,
     TILE,
     WARPGROUP_ROWS,
     Ref,
@@ -27,10 +30,10 @@ from rlx_jax.backends.hopper.intrinsics import (
     int32_type,
     scalars,
 )
-from rlx_jax.core.integers import Integer
+from rlx_jax.core.integers import Integer, minimum
 
 _LINE_BYTES = 128
-_REGISTER_KINDS = {16: "h", 32: "r", 64: "l"}
+_REGISTER_KINDS = {16: "h", 32: "r"}
 
 
 def load(
@@ -91,53 +94,66 @@ def gather(ref: Ref, indices: Sequence[Array], first_column: Integer = 0, width:
 
 
 def store(
-    ref: Ref, corner: Sequence[Integer], values: Array, layout: Any, add: bool = False
+    ref: Ref,
+    corner: Sequence[Integer],
+    values: Array,
+    layout: Any,
+    add: bool = False,
+    transposed: bool = False,
 ) -> None:
     """Writes `values` from `corner` on, as far as the array goes, or atomically adds float32."""
-    aligned = ref.shape[-1] % 8 == values.shape[-1] % 32 == 0
-    widens = layout == TILE and ref.dtype.itemsize == 2 and aligned
+    ends, values = [*ref.shape[:: -1 if transposed else 1]], values.astype(ref.dtype)
+    aligned = ref.shape[-1] % 8 == 0 and not transposed
+    widens = layout == TILE and ref.dtype.itemsize < 4 and aligned and values.shape[1] > STRIP
+    if widens and (missing := -values.shape[1] % 32):
+        ends[1] = minimum(ends[1], corner[1] + values.shape[1])
+        values = jnp.concatenate([values, *[values[:, :STRIP]] * (missing // STRIP)], axis=1)
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), [SCALAR] * ref.ndim, [SCALAR] * ref.ndim, layout)
     )
     def store_window(_: Any, memory: Any, corner: list[Any], ends: list[Any], values: Any) -> None:
         values = _in_long_runs(values) if widens else values
-        window, elements = _Window(memory, values.layout, values.shape), iter(scalars(values))
-        word = ir.F32Type.get() if add else ir.IntegerType.get_signless(min(window.bits, 64))
-        count, kind = window.bits // word.width, "f" if add else _REGISTER_KINDS[word.width]
-        operation = "red.global.add{}.f32" if add else f"st.global{{}}.b{word.width}"
-        operation = operation.format("" if count == 1 else ".v2")
+        window = _Window(memory, values.layout, values.shape, transposed)
+        elements = iter(scalars(values))
+        bits = min(window.bits, 32)
+        word = ir.F32Type.get() if add else ir.IntegerType.get_signless(bits)
+        count, register = window.bits // bits, "f" if add else _REGISTER_KINDS[max(bits, 16)]
+        kind, sources = _vector(count, 2)
+        operation = f"red.global.add{kind}.f32" if add else f"st.global{kind}.b{bits}"
         for address, inside in window.accesses(corner, ends):
             run = [next(elements) for _ in range(window.together)]
-            words = vector.from_elements(window.access_type, run)
-            words = llvm.bitcast(ir.VectorType.get((count,), word), words)
+            packed = vector.from_elements(window.access_type, run)
+            packed = llvm.bitcast(ir.VectorType.get((count,), word), packed)
+            words = [vector.extract(packed, [], [i]) for i in range(count)]
+            if bits < 16:
+                words = [arith.extui(ir.IntegerType.get_signless(16), words[0])]
             llvm.inline_asm(
                 ir.Type.parse("!llvm.void"),
-                [address, inside, *(vector.extract(words, [], [i]) for i in range(count))],
-                f"@$1 {operation} [$0], {'$2' if count == 1 else '{$2, $3}'};",
-                "l,b" + f",{kind}" * count,
+                [address, inside, *words],
+                f"@$1 {operation} [$0], {sources};",
+                "l,b" + f",{register}" * count,
                 has_side_effects=True,
             )
 
-    store_window(
-        ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ref.shape)], values.astype(ref.dtype)
-    )
+    store_window(ref, [*map(jnp.int32, corner)], [*map(jnp.int32, ends)], values)
 
 
-def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
-    """Asks L2 for so many rows of a matrix, as far as it goes. Each thread takes whole rows."""
-    height, width = matrix.shape
+def prefetch(matrix: Ref, first_row: Integer, rows: int, transposed: bool = False) -> None:
+    """Asks L2 for so many rows of a matrix or its transpose, as far as it goes."""
+    order = -1 if transposed else 1
+    height, width = matrix.shape[::order]
     columns = {*range(0, width, _LINE_BYTES // matrix.dtype.itemsize), width - 1}
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), SCALAR))
     def prefetch_rows(_: Any, memory: Any, first_row: Any) -> None:
         i32 = int32_type()
-        own = arith.addi(
-            first_row.registers.item(), arith.remui(mgpu.thread_idx(), mgpu.c(128, i32))
-        )
+        own = arith.remui(mgpu.thread_idx(), mgpu.c(min(rows, 128), i32))
+        own = arith.addi(first_row.registers.item(), own)
         for down, column in itertools.product(range(0, rows, 128), columns):
             row = arith.minsi(arith.addi(own, mgpu.c(down, i32)), mgpu.c(height - 1, i32))
-            element = mgpu.memref_slice(memory, (arith.index_cast(ir.IndexType.get(), row), column))
+            place = (arith.index_cast(ir.IndexType.get(), row), column)
+            element = mgpu.memref_slice(memory, place[::order])
             pointer = mgpu.utils.memref_ptr(element)
             mgpu.utils.inline_ptx("prefetch.global.L2 [$0];", pointer, has_side_effects=True)
 
@@ -146,21 +162,29 @@ def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
 
 def _in_long_runs(tile: Any) -> Any:
     """Four lanes transpose their pairs of four strips, so that each holds a whole row of one."""
-    i32, layout = int32_type(), plgpu.Layout.WGMMA_UPCAST_4X.to_mgpu()
-    lane, pair_type, elements = mgpu.thread_idx(), tile.registers.flat[0].type, []
-    for block in tile.registers.reshape(-1, 4, 2):  # [strip, which of the thread's rows]
-        for row in block.T:
-            pairs = [mgpu.utils.bitcast(pair, i32) for pair in row]
-            for distance, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
-                bit = arith.andi(lane, mgpu.c(distance, i32))
-                upper = arith.cmpi(arith.CmpIPredicate.ne, bit, mgpu.c(0, i32))
-                first, second = pairs[low], pairs[low + distance]
-                got = mgpu.utils.shfl_bfly(arith.select(upper, first, second), distance)
-                pairs[low] = arith.select(upper, got, first)
-                pairs[low + distance] = arith.select(upper, second, got)
-            for pair in (mgpu.utils.bitcast(pair, pair_type) for pair in pairs):
-                elements += [vector.extract(pair, [], [i]) for i in (0, 1)]
-    return fragment(elements, tile.shape, layout)
+    i32, lane, elements = int32_type(), mgpu.thread_idx(), []
+    size = 32 // mgpu.bitwidth(tile.mlir_dtype)  # A word has a pair from one row, or from both.
+    word_type = ir.VectorType.get((size,), tile.mlir_dtype)
+    held = np.array(scalars(tile), object).reshape(-1, 4, 4 // size, size)
+    for strips in held.swapaxes(1, 2).reshape(-1, 4, size):
+        words = [mgpu.utils.bitcast(vector.from_elements(word_type, [*x]), i32) for x in strips]
+        for distance, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+            bit = arith.andi(lane, mgpu.c(distance, i32))
+            upper = arith.cmpi(arith.CmpIPredicate.ne, bit, mgpu.c(0, i32))
+            first, second = words[low], words[low + distance]
+            got = mgpu.utils.shfl_bfly(arith.select(upper, first, second), distance)
+            words[low] = arith.select(upper, got, first)
+            words[low + distance] = arith.select(upper, second, got)
+        words = [mgpu.utils.bitcast(word, word_type) for word in words]
+        for pair in range(0, size, 2):
+            elements += [vector.extract(word, [], [pair + i]) for word in words for i in (0, 1)]
+    return fragment(elements, tile.shape, RUNS.to_mgpu(), tile.is_signed)
+
+
+def _vector(count: int, first: int) -> tuple[str, str]:
+    """An instruction's suffix for so many words, and their operands."""
+    operands = ", ".join(f"${first + i}" for i in range(count))
+    return (f".v{count}", f"{{{operands}}}") if count > 1 else ("", operands)
 
 
 def _signed(ref: Ref) -> bool | None:
@@ -181,10 +205,12 @@ class _Window(NamedTuple):
 
     @property
     def together(self) -> int:
-        """A thread's neighbouring elements move as one if every row starts on such a run."""
-        run, kind = self.layout.vector_length, self.memory.type
-        contiguous = self.strides[-1] == 1 and not self.transposed and kind.shape[-1] % run == 0
-        return run if contiguous and mgpu.bitwidth(kind.element_type) <= 32 else 1
+        """A thread's neighbouring elements move as one, if every row starts on such a run."""
+        kind = self.memory.type
+        if self.strides[-1] != 1 or self.transposed:
+            return 1
+        most = 128 // mgpu.bitwidth(kind.element_type)
+        return math.gcd(self.layout.vector_length, kind.shape[-1], most)
 
     @property
     def access_type(self) -> Any:
@@ -195,17 +221,24 @@ class _Window(NamedTuple):
         return mgpu.bitwidth(self.access_type)
 
     def load(self, corner: list[Any], ends: list[Any]) -> list[Any]:
-        bits, held, loaded = self.bits, max(self.bits, 16), []
+        bits, loaded = min(self.bits, 32), []
+        count, held = self.bits // bits, ir.IntegerType.get_signless(max(bits, 16))
+        clear = "".join(f"mov.b{held.width} ${i}, 0; " for i in range(count))
+        kind, targets = _vector(count, 0)
         for address, inside in self.accesses(corner, ends):
-            word = llvm.inline_asm(
-                ir.IntegerType.get_signless(held),
+            result = llvm.inline_asm(
+                llvm.StructType.get_literal([held] * count) if count > 1 else held,
                 [address, inside],
-                f"mov.b{held} $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];",
-                f"={_REGISTER_KINDS[held]},l,b",
+                f"{clear}@${count + 1} ld.global.nc{kind}.u{bits} {targets}, [${count}];",
+                f"={_REGISTER_KINDS[held.width]}," * count + "l,b",
                 has_side_effects=True,
             )
-            word = word if bits == held else arith.trunci(ir.IntegerType.get_signless(bits), word)
-            elements = llvm.bitcast(self.access_type, word)
+            if count > 1:
+                words = [llvm.extractvalue(held, result, [i]) for i in range(count)]
+                result = vector.from_elements(ir.VectorType.get((count,), held), words)
+            elif bits < held.width:
+                result = arith.trunci(ir.IntegerType.get_signless(bits), result)
+            elements = llvm.bitcast(self.access_type, result)
             loaded += [vector.extract(elements, [], [i]) for i in range(self.together)]
         return loaded
 

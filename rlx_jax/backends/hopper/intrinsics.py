@@ -19,6 +19,7 @@ STRIP = 8  # Columns after which the threads' shares of a tile repeat.
 TILE = plgpu.Layout.WGMMA
 ROWS = TILE.reduce(1)  # One value for each row of a tile.
 COLUMNS = TILE.reduce(0)
+RUNS = plgpu.Layout.WGMMA_UPCAST_4X  # The rows of a tile, with 8 neighbouring columns to a thread.
 SCALAR = plgpu.Layout.WG_SPLAT(())
 # From JAX 0.12 on, a kernel's inputs must be declared as only read.
 READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
@@ -42,8 +43,9 @@ def widen(values: Array, layout: Any = TILE) -> Array:
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def unpack(_: Any, values: Any) -> Any:
         i32, words = int32_type(), []
-        for pair in values.registers.flat:
-            pair = mgpu.utils.bitcast(pair, i32)
+        count = values.layout.vector_length // 2
+        runs = (vector.bitcast(ir.VectorType.get((count,), i32), x) for x in values.registers.flat)
+        for pair in (vector.extract(run, [], [i]) for run in runs for i in range(count)):
             words += [arith.shli(pair, mgpu.c(16, i32)), arith.andi(pair, mgpu.c(-(2**16), i32))]
         floats = [arith.bitcast(ir.F32Type.get(), word) for word in words]
         return fragment(floats, values.shape, values.layout)

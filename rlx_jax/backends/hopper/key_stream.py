@@ -1,17 +1,17 @@
-"""The main loop of the forward and decode kernels' producer."""
+"""The main loop of the producer of `by_queries`."""
 
 from dataclasses import dataclass, replace
 
 from jax import Array
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import bias, guarded, intrinsics, transfers
+from rlx_jax.backends.hopper import bias, intrinsics, transfers
 from rlx_jax.backends.hopper.forward_memory import Shared, run_length
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.rings import Ring
 from rlx_jax.backends.hopper.tables import Tables
-from rlx_jax.backends.hopper.tiles import ForwardTiles
+from rlx_jax.backends.hopper.tiles import ForwardTiles, QueryTiles
 from rlx_jax.backends.hopper.transfers import Head, Load, Runs
 from rlx_jax.core.integers import Integer, maximum
 from rlx_jax.core.mask import visible_band
@@ -31,6 +31,13 @@ class KeyStream:
     tile: Tile
     key_head: Integer
 
+    @property
+    def steps(self) -> Array:
+        return self.tile.blocks.stop - self.tile.blocks.start
+
+    def is_full(self, step: Integer) -> Array:
+        return self.tile.blocks.is_full(self.tile.blocks.stop - 1 - step)
+
     def block_at(self, step: Integer) -> Array:
         visit = self.tile.blocks.stop - 1 - step
         return self.tables.column_block(self.problem, self.tile.rows, visit)
@@ -38,23 +45,25 @@ class KeyStream:
     def run(self, loaded: Array) -> Array:
         """Takes and returns the count of blocks loaded so far."""
         geometry, shared = self.problem.geometry, self.shared
-        steps, length = self.tile.blocks.stop - self.tile.blocks.start, self._length
+        steps, length = self.steps, self._length
 
         def load(step: Array, part: Placement, ring: Ring, blocks: Ref, landed: Ref | None) -> None:
             stage = ring.acquire(loaded + step)
             load = Load(blocks.at[stage], self._source(part, length), self.block_at(step))
             transfers.for_geometry(geometry).load([load], ring.produced.at[stage], length, landed)
 
-        keys = (geometry.key, shared.key_ring, shared.keys, None)
-        values = (geometry.value, shared.value_ring, shared.values, shared.landed)
+        keys = (geometry.key, shared.key_ring, shared.keys, shared.keys_landed)
+        values = (geometry.value, shared.value_ring, shared.values, shared.values_landed)
 
-        # Consumers free a block of keys a step before its values, so keys run one step ahead.
-        @pl.loop(0, steps + 1)
+        # Going forward, consumers free a block of keys a step before its values.
+        lag = int(not isinstance(self.tiles, QueryTiles))
+
+        @pl.loop(0, steps + lag)
         def _(step: Array) -> None:
             pl.when(step < steps)(lambda: load(step, *keys))
             if shared.bias is not None:
                 pl.when(step < steps)(lambda: self._load_bias(step, loaded + step))
-            pl.when(step > 0)(lambda: load(step - 1, *values))
+            pl.when(step >= lag)(lambda: load(step - lag, *values))
 
         return loaded + steps
 
@@ -64,7 +73,7 @@ class KeyStream:
             geometry, keys = self.problem.geometry, self.tiles.keys
             first = maximum(self.block_at(0) - 1, 0) * keys
             for part in (geometry.key, geometry.value):
-                guarded.prefetch(self._source(part, self._length).whole, first, 2 * keys)
+                transfers.prefetch(self._source(part, self._length).whole, first, 2 * keys)
 
     @property
     def _length(self) -> Integer:

@@ -2,15 +2,20 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import bias, tables
-from rlx_jax.backends.hopper.tiles import BackwardTiles, DecodeTiles, ForwardTiles, Sums
+from rlx_jax.backends.hopper.tiles import BackwardTiles, DecodeTiles, ForwardTiles
 from rlx_jax.core.integers import Integer, maximum, select, split
 from rlx_jax.problem import Operands, Problem
 
 # With several heads under way, a chained tile starts well after the one that it waits for.
 _CHAINED_HEADS = 8
+# With no dQ to keep in L2, more heads can run together, so that long tiles start earlier.
+_HEADS_WITHOUT_SUMS = 16
+_LONG_RUN = 3
 
 
 class TileOrder(NamedTuple):
@@ -90,9 +95,18 @@ def backward_order(
     if tiles.resident:
         uneven = tables.depends_on_data(operands)
         return order._replace(run=order.row_blocks, uneven=uneven, chained=chained)
-    if chained or (problem.reproducible_grad and tiles.sums == Sums.IN_FLOAT32):
+    if chained:
         return order.balanced(cores, _CHAINED_HEADS)._replace(chained=True)
-    return order.balanced(cores) if _uneven(problem, operands) else order
+    section = 1 if tiles.sums_query else _HEADS_WITHOUT_SUMS
+    return order.balanced(cores, section) if _uneven(problem, operands) else order
+
+
+def by_length(problem: Problem, operands: Operands, order: TileOrder, cores: int) -> Array | None:
+    """The batch rows from the shortest on, where a long head run last would cost more."""
+    many = order.batch > 1 and order.batch * order.heads > cores
+    if operands.key_lengths is None or order.run < _LONG_RUN or order.chained or not many:
+        return None
+    return jnp.argsort(operands.key_lengths, stable=False, dtype=jnp.int32)
 
 
 def short_order(problem: Problem, operands: Operands) -> TileOrder:

@@ -52,8 +52,15 @@ class Source(NamedTuple):
 
     order: TileOrder
     counter: Ref | None
+    by_length: Ref | None  # The batch rows, to be run from the last to the first.
     team: Array
     teams: int  # Of the whole launch.
+
+    def locate(self, index: Array) -> tuple[Any, Any, Any, Any]:
+        batch, head, row_block, part = self.order.locate(index)
+        if self.by_length is not None:
+            batch = self.by_length[self.order.batch - 1 - batch]
+        return batch, head, row_block, part
 
     def first(self, mailbox: Ref) -> Array:
         # A chained tile must never wait for one that belongs to a team that is yet to start.
@@ -107,7 +114,7 @@ class Queue(NamedTuple):
 
         def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             index, count, loaded = carry
-            position = source.order.locate(index)
+            position = source.locate(index)
             tile = Tile(*position, schedule(*position))
             slot = self.ring.acquire(count)
             for field, value in enumerate(jax.tree.leaves(tile)):
@@ -165,6 +172,7 @@ def launch(
     order: TileOrder,
     cores: int,
     teams: int = 1,
+    by_length: Array | None = None,
 ) -> Any:
     """Runs `roles` on `bind(*inputs, outputs, scratch)`, with a ref for each leaf of those.
 
@@ -173,12 +181,12 @@ def launch(
     warpgroups, runs = sum(role.warpgroups for role in roles), order.size // order.run
     at_launch, blocks = registers_at_launch(teams * warpgroups), min(cores, runs)
 
-    def kernel(inputs: Any, counter: Ref | None, outputs: Any, scratch: Any) -> None:
+    def kernel(inputs: Any, queue: tuple[Ref, Ref], outputs: Any, scratch: Any) -> None:
         team, warpgroup = 0, lax.axis_index("warpgroup")
         if teams > 1:
             team, warpgroup = split(warpgroup, warpgroups)
             scratch = jax.tree.map(lambda ref: ref.at[team], scratch, is_leaf=_is_ref)
-        source = Source(order, counter, team * blocks + lax.axis_index("block"), teams * blocks)
+        source = Source(order, *queue, team * blocks + lax.axis_index("block"), teams * blocks)
 
         def play(role: Role) -> None:
             if role.registers > at_launch:
@@ -212,7 +220,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=COMPILER_PARAMETERS,
-    )(inputs, counter)
+    )(inputs, (counter, by_length))
     return results
 
 

@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import matmul, sums
 from rlx_jax.backends.hopper.backward_memory import Kernel
-from rlx_jax.backends.hopper.chains import Chain
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.scores import scale_of
@@ -22,8 +21,7 @@ from rlx_jax.core.integers import Integer
 
 def of(kernel: Kernel, tile: Tile, share: Integer, warpgroup: Integer) -> Unordered:
     """For one warpgroup during one tile. `share` says which features of dQ it computes."""
-    in_float32 = Unordered if kernel.passed.query_progress is None else InOrder
-    kind = {Sums.ON_CHIP: OnChip, Sums.NONE: Whole}.get(kernel.tiles.sums, in_float32)
+    kind = {Sums.IN_FLOAT32: Unordered, Sums.NONE: Whole, Sums.ON_CHIP: OnChip}[kernel.tiles.sums]
     return kind(kernel, tile, share, warpgroup)
 
 
@@ -58,11 +56,11 @@ class Unordered:
     def close(self) -> None:
         """Runs after the tile."""
 
-    def _store(self, target: Ref, number: Array, d_query: Array) -> None:
+    def _store(self, number: Array, d_query: Array) -> None:
         kernel, problem, batch = self.kernel, self.kernel.problem, self.tile.batch
         head, block = kernel.place(self.tile, number)
         scale = scale_of(problem, kernel.operands, batch) * dropout.gain(problem.dropout_rate)
-        rows = Head(target, problem.geometry.query, batch, head)
+        rows = Head(kernel.gradient(problem.geometry.query), problem.geometry.query, batch, head)
         kernel.store(d_query * scale, self.warpgroup, rows, block, self.share * d_query.shape[1])
 
 
@@ -70,27 +68,7 @@ class Whole(Unordered):
     """Stores to the gradient itself, where all keys lie in one tile."""
 
     def add(self, step: Array, d_query: Array) -> None:
-        zeroed, number = self.kernel.passed.query_sums, self.kernel.number(self.tile, step)
-        self._store(self.kernel.outputs.qkv[0] if zeroed is None else zeroed, number, d_query)
-
-
-class InOrder(Unordered):
-    """Additions in the order of the key blocks, so that the sum is repeatable."""
-
-    def add(self, step: Array, d_query: Array) -> None:
-        finished = self.kernel.finished(self.tile, step)
-        self._chain.advance(finished + 1, finished)
-        super().add(step, d_query)
-
-    def close(self) -> None:
-        self._chain.advance(self.kernel.head_blocks, self.kernel.head_blocks)
-
-    @property
-    def _chain(self) -> Chain:
-        tile, progress = self.tile, self.kernel.passed.query_progress
-        assert progress is not None
-        progress = progress.at[tile.batch, tile.head, tile.split, self.share]
-        return Chain(progress, tile.row_block, tile.row_block - 1)
+        self._store(self.kernel.number(self.tile, step), d_query)
 
 
 class OnChip(Unordered):
@@ -113,7 +91,7 @@ class OnChip(Unordered):
 
     def close(self) -> None:
         def store(number: Array) -> None:
-            self._store(self.kernel.outputs.qkv[0], number, sums.load(self._sums(number)))
+            self._store(number, sums.load(self._sums(number)))
 
         last = self.tile.row_block == self.kernel.order.row_blocks - 1
         pl.when(last)(lambda: pl.loop(0, self.kernel.head_blocks)(store))

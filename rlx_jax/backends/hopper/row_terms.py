@@ -7,26 +7,28 @@ that add up to it, which one more step of the matmul multiplies by -1.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled
+from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled, transfers
 from rlx_jax.backends.hopper.buffers import Planes
-from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, WARPGROUP_ROWS, Ref
+from rlx_jax.backends.hopper.intrinsics import ROWS, RUNS, STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.online import is_large
-from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles
+from rlx_jax.backends.hopper.tiles import QUERIES
 from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout, rounding
 from rlx_jax.core.integers import Integer
 from rlx_jax.core.mask import visible_band
 from rlx_jax.core.score import pending_unit
 from rlx_jax.core.softmax import LOG2_E, spread
+from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem
 
 SHIFT, DELTA, OFFSET = range(3)
@@ -34,46 +36,74 @@ PART_ROWS = 8  # Three parts of the shift, three of delta, and zeros.
 _PARTS = 3
 
 
+type Place = tuple[Array, Integer, Integer]  # A batch row, a head and a block of queries.
+
+
 class Saved(NamedTuple):
-    """What the terms come from, beside the output's gradient."""
+    """What the terms come from."""
 
     output: Ref
     remainder: Ref | None
     statistics: Ref
+    d_output: Ref
     d_residual: Ref | None
+
+    def prefetch(self, problem: Problem, place: Place, blocks: int = 1) -> None:
+        """Sends for so many blocks, ahead of `compute`."""
+        (batch, head, block), count = place, blocks * QUERIES
+        for array in (self.output, self.remainder, self.d_output):
+            if array is not None:
+                rows = Head(array, problem.geometry.output, batch, head).whole
+                transfers.prefetch(rows, block * QUERIES, count)
+        guarded.prefetch(self.statistics.at[batch, head], block * QUERIES, count, transposed=True)
 
 
 class RowTerms(NamedTuple):
     """A weight is `exp2((logit - offset) * unit * LOG2_E - shift)`.
 
     The offset is 0 unless the row's maximum is so large that rounding it into the shift would show
-    in a weight. Only then is a shift that can be folded kept here, and not among the parts.
+    in a weight.
     """
 
-    loaded: tuple[Array, Array, Array]  # At SHIFT, DELTA and OFFSET.
-    parts: list[Array]
+    shift: Array
+    delta: Array
+    offset: Array
+
+    def folded(self, problem: Problem, folds_shift: bool) -> tuple[RowTerms, list[Array]]:
+        """What is left to load, and the parts. A shift beside an offset is never folded."""
+        shift = jnp.zeros_like(self.shift)
+        if problem.scale is None or not folds_shift:
+            return self, [*_parts(shift), *_parts(self.delta)]
+        shift = jnp.where(self.offset == 0, self.shift, shift)
+        parts = [*_parts(shift / (problem.scale * LOG2_E)), *_parts(self.delta)]
+        return self._replace(shift=self.shift - shift), parts
+
+
+class StoredTerms(NamedTuple):
+    """In global memory, for a backward kernel that is not resident."""
+
+    loaded: Ref  # `[B, H, blocks * 3, 64]`
+    parts: Ref  # `[B, H, blocks * 8, 64]`
 
     @classmethod
-    def of(
-        cls,
-        problem: Problem,
-        operands: Operands,
-        tiles: BackwardTiles,
-        statistics: tuple[Array, Array],
-        delta: Array,
-        valid: Array,
-    ) -> RowTerms:
-        unit, zeros = pending_unit(problem, operands), jnp.zeros_like(delta)
-        maximum, log2_total, delta = (jnp.where(valid, x, zeros) for x in (*statistics, delta))
-        if operands.bias is None:  # Then only an empty row has the lowest maximum.
-            maximum = jnp.where(maximum == jnp.finfo(jnp.float32).min, zeros, maximum)
-        offset = jnp.where(is_large(maximum, unit), maximum, zeros)
-        shift, folded = (maximum - offset) * (unit * LOG2_E) + log2_total, zeros
-        if problem.scale is not None and tiles.folds_shift:
-            folded = jnp.where(offset == 0, shift, zeros)
-            shift, folded = shift - folded, folded / (problem.scale * LOG2_E)
-        delta /= dropout.gain(problem.dropout_rate)  # The kernel leaves the gain until the end.
-        return cls((shift, delta, offset), [*_parts(folded), *_parts(delta)])
+    def types(cls, geometry: Geometry) -> StoredTerms:
+        heads = (geometry.batch, geometry.num_heads)
+        blocks = pl.cdiv(geometry.query_length, QUERIES)
+        return cls(
+            jax.ShapeDtypeStruct((*heads, blocks * 3, QUERIES), jnp.float32),
+            jax.ShapeDtypeStruct((*heads, blocks * PART_ROWS, QUERIES), jnp.bfloat16),
+        )
+
+    def write(self, problem: Problem, folds_shift: bool, place: Place, terms: RowTerms) -> None:
+        (batch, head, block), (terms, parts) = place, terms.folded(problem, folds_shift)
+        blocks = pl.cdiv(problem.geometry.query_length, QUERIES)
+
+        @pl.when(jnp.int32(block) < blocks)
+        def _() -> None:
+            for array, rows in zip(self, (terms, parts), strict=True):
+                count = array.shape[2] // blocks
+                target = array.at[batch, head, pl.ds(block * count, count)]
+                guarded.store(target, (0, 0), _as_columns(rows), TILE, transposed=True)
 
 
 def subtracting(term: int) -> Planes:
@@ -86,57 +116,73 @@ def subtracting(term: int) -> Planes:
     return (jnp.concatenate([ones, zeros], axis=1).astype(jnp.bfloat16),)
 
 
-def write(
-    problem: Problem,
-    refs: Operands,
-    tiles: BackwardTiles,
-    saved: Saved,
-    place: tuple[Array, Integer, Integer],
-    blocks: Callable[[], Sequence[Ref]],
-    targets: tuple[Ref, Ref],
-) -> None:
-    """Works out the terms of one block of queries, into shared memory.
-
-    `place` is its batch row, head and block. `blocks()` waits for its O and dO.
-    """
-    (batch, head, block), (loaded, row_parts) = place, targets
+def compute(problem: Problem, refs: Operands, saved: Saved, place: Place) -> RowTerms:
+    """The terms of one block of queries."""
+    batch, head, block = place
 
     def per_row(ref: Ref) -> Array:
         return guarded.load(ref, [block * QUERIES], (QUERIES,), ROWS)
 
     maximum, log2_total = (per_row(saved.statistics.at[batch, head, i]) for i in (0, 1))
-    geometry, remainder = problem.geometry, None
-    if saved.remainder is not None:
-        stored = Head(saved.remainder, geometry.output, batch, head).whole
-        shape = (QUERIES, pl.cdiv(geometry.value_dim, 32) * 32)
-        remainder = guarded.load(stored, (block * QUERIES, 0), shape, TILE)
-    output, d_output = ([*map(intrinsics.widen, buffers.read(ref))] for ref in blocks())
-    if remainder is not None:
-        output = [rounding.restored(output[0][:, : shape[1]], remainder, geometry.dtype)]
-        d_output = [d_output[0][:, : shape[1]]]
-    # The planes pair as in the matmul, so that delta cancels where one key has all the weight.
-    products = (output[i] * d_output[j] for i, j in matmul.PLANE_PAIRS[len(output)])
-    delta = intrinsics.fold(jnp.add, reduce(jnp.add, products)).sum(1)
+    delta = _delta(problem.geometry, saved, place)
     if saved.d_residual is not None:
         delta -= per_row(saved.d_residual.at[batch, :, head])
-    rows = block * QUERIES + plgpu.broadcasted_iota(jnp.int32, delta.shape, 0, layout=ROWS)
-    valid = rows < visible_band(problem, refs, batch).rows
-    terms = RowTerms.of(problem, refs, tiles, (maximum, log2_total), delta, valid)
-    for which, term in enumerate(terms.loaded):
+    indices = block * QUERIES + plgpu.broadcasted_iota(jnp.int32, delta.shape, 0, layout=ROWS)
+    valid, zeros = indices < visible_band(problem, refs, batch).rows, jnp.zeros_like(delta)
+    maximum, log2_total, delta = (jnp.where(valid, x, zeros) for x in (maximum, log2_total, delta))
+    if refs.bias is None:  # Then only an empty row has the lowest maximum.
+        maximum = jnp.where(maximum == jnp.finfo(jnp.float32).min, zeros, maximum)
+    unit = pending_unit(problem, refs)
+    offset = jnp.where(is_large(maximum, unit), maximum, zeros)
+    shift = (maximum - offset) * (unit * LOG2_E) + log2_total
+    # The kernels leave the gain until the end.
+    return RowTerms(shift, delta / dropout.gain(problem.dropout_rate), offset)
+
+
+def write_shared(terms: RowTerms, parts: list[Array], loaded: Ref, row_parts: Ref) -> None:
+    for which, term in enumerate(terms):
         loaded[which] = term
-    column = plgpu.broadcasted_iota(jnp.int32, (QUERIES, PART_ROWS), 1, layout=TILE)
-    parts = matmul.zeros(PART_ROWS)
-    for which, part in enumerate(terms.parts):
-        parts = jnp.where(
-            column == which, spread(plgpu.layout_cast(part, ROWS), parts.shape), parts
-        )
-    swizzled.write_transposed(row_parts.at[0], parts.astype(jnp.bfloat16))
+    swizzled.write_transposed(row_parts.at[0], _as_columns(parts).astype(jnp.bfloat16))
 
 
-def scratch(slots: int, tiles: BackwardTiles) -> tuple[Any, Any]:
+def scratch(slots: int) -> tuple[Any, Any]:
     """The loaded terms and the parts of so many blocks of queries."""
-    parts = buffers.block_type((slots,), PART_ROWS, QUERIES, jnp.bfloat16, halved=tiles.shares_keys)
+    parts = buffers.block_type((slots,), PART_ROWS, QUERIES, jnp.bfloat16)
     return plgpu.SMEM((slots, 3, QUERIES), jnp.float32), parts
+
+
+def _delta(geometry: Geometry, saved: Saved, place: Place) -> Array:
+    (batch, head, block), dim = place, geometry.value_dim
+    layout, step = (TILE, STRIP) if dim % 8 else (RUNS, 32)
+
+    def load(array: Ref) -> Array:
+        rows = Head(array, geometry.output, batch, head).whole
+        return guarded.load(
+            rows, (block * QUERIES, 0), (QUERIES, pl.cdiv(dim, step) * step), layout
+        )
+
+    def planes(values: Array) -> list[Array]:
+        return [
+            intrinsics.widen(x, layout) for x in buffers.to_planes(values, values.dtype, layout)
+        ]
+
+    remainder = None if saved.remainder is None else load(saved.remainder)
+    output, d_output = map(planes, [load(saved.output), load(saved.d_output)])
+    output[0] = rounding.restored(output[0], remainder, geometry.dtype)
+    # The planes pair as in the matmul, so that delta cancels where one key has all the weight.
+    products = (output[i] * d_output[j] for i, j in matmul.PLANE_PAIRS[len(output)])
+    return plgpu.layout_cast(reduce(jnp.add, products).sum(1), ROWS)
+
+
+def _as_columns(terms: Sequence[Array]) -> Array:
+    """One strip, with zeros after the terms."""
+    column = plgpu.broadcasted_iota(jnp.int32, (QUERIES, PART_ROWS), 1, layout=TILE)
+    strip = matmul.zeros(PART_ROWS)
+    for which, term in enumerate(terms):
+        strip = jnp.where(
+            column == which, spread(plgpu.layout_cast(term, ROWS), strip.shape), strip
+        )
+    return strip
 
 
 def _parts(values: Array) -> list[Array]:

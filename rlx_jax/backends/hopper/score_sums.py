@@ -30,8 +30,11 @@ from rlx_jax.problem import Operands, Problem
 def prepared(problem: Problem, operands: Operands, tiles: BackwardTiles, passed: Passed) -> Passed:
     """With the zeroed sums that the call needs."""
     geometry = problem.geometry
-    adders = tiles.splits * (CONSUMERS if tiles.shares_keys else 1)  # Each has rows of its own.
-    by_key = (geometry.batch, geometry.num_heads, STRIP * adders)
+    by_key = (
+        geometry.batch,
+        geometry.num_heads,
+        STRIP * tiles.splits,
+    )  # Each split has rows of its own.
 
     def zeros(leading: tuple[int, ...]) -> Ref:
         return jax.new_ref(jnp.zeros((*leading, pl.cdiv(geometry.key_length, 4) * 4), jnp.float32))
@@ -103,9 +106,7 @@ class ScoreSums(NamedTuple):
 
     def _add_by_key(self, sums: Ref, scores: Scores, values: Array) -> None:
         target = Head.of_matrices(sums, scores.batch, scores.head)
-        rows = self.tile.split
-        rows = rows * CONSUMERS + self.consumer if self.kernel.tiles.shares_keys else rows
-        self._add(target, scores, rows, fold(jnp.add, values))
+        self._add(target, scores, self.tile.split, fold(jnp.add, values))
 
     def _add(self, target: Head, scores: Scores, block: Integer, values: Array) -> None:
         """In several rounds if the staging memory is narrower than `values`."""

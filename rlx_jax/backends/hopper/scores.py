@@ -44,7 +44,9 @@ def row_blocks(
     blocks = band_blocks(row_band(problem, refs, batch, transposed), block, *shape)
     if (spans := _row_spans(refs, transposed)) is None:
         return blocks
-    rows = (block * shape[0], minimum((block + 1) * shape[0], spans.shape[2]) - 1)
+    rows = (
+        minimum(row, spans.shape[2] - 1) for row in (block * shape[0], (block + 1) * shape[0] - 1)
+    )
     top, bottom = (Interval(spans[batch, 0, row], spans[batch, 1, row]) for row in rows)
     return blocks.intersect(rising_blocks(top, bottom, shape[1]))
 
@@ -166,6 +168,13 @@ class Scores:
             for side, axis in enumerate(self._queries_and_keys(block))
         )
         return dropout.kept(query_hash, key_hash, self.problem.dropout_rate)
+
+    def within_length(self, rows: Array) -> Array:
+        """Zeros for the queries past the length."""
+        if self.refs.query_lengths is None:
+            return rows
+        valid = spread(self.rows.indices < self.band.rows, rows.shape)
+        return jnp.where(valid, rows, jnp.zeros_like(rows))
 
     def _visible(self, block: Array) -> Array:
         refs, (queries, keys) = self.refs, self._queries_and_keys(block)

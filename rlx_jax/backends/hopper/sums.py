@@ -33,10 +33,10 @@ def columns(sums: Ref) -> int:
 
 
 def read(sums: Ref) -> Array:
-    """After the kernel: `[..., 64, columns]`."""
+    """After the kernel: `[..., rows, columns]`, with the blocks of the last leading axis joined."""
     leading = sums.shape[:-2]
     parts = jax.freeze(sums).reshape(*leading, -1, WARPGROUP_ROWS, STRIP)
-    return parts.swapaxes(-2, -3).reshape(*leading, WARPGROUP_ROWS, -1)
+    return parts.swapaxes(-2, -3).reshape(*leading[:-1], leading[-1] * WARPGROUP_ROWS, -1)
 
 
 def add(target: Ref, column: Integer, values: Array, staging: Ref) -> None:

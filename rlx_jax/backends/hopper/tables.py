@@ -87,7 +87,8 @@ def build(
         by_row.append(bounds_blocks(bounds, keys, block_rows, block_columns, transposed))
     segments = jnp.stack(reduce(Blocks.intersect, by_row), -1) if by_row else None
     if operands.mask is not None:
-        some, every = mask_summary(operands.mask, *(block_rows, block_columns)[::order], heads)
+        block_queries, block_keys = (block_rows, block_columns)[::order]
+        some, every = mask_summary(operands.mask, block_queries, block_keys, heads)
         if transposed:
             some, every = some.mT, every.mT
         columns = geometry.query_length if transposed else geometry.key_length

@@ -1,4 +1,4 @@
-"""The shapes of the kernels' tiles. `rules` chooses them."""
+"""The shapes of the kernels' tiles. `forward_rule` and `backward_rule` choose them."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -26,6 +26,7 @@ class ForwardTiles:
     take_turns: bool
     across_heads: bool = False  # Consumers take the same queries of neighbouring heads.
     teams: int = 1  # Of consumers with a producer, each on tiles of its own, in one SM.
+    folds_heads = False
 
     @property
     def queries(self) -> int:
@@ -51,6 +52,7 @@ class DecodeTiles(ForwardTiles):
     members: int = 1  # Those heads.
     splits: int = 1  # Tiles that divide the keys of these rows among them.
     tapered: bool = False  # Later splits are shorter, so that uneven sequences end together.
+    folds_heads = True
 
     def weight(self, last: Integer) -> Integer:
         """Of so many `last` splits together."""
@@ -71,6 +73,16 @@ class DecodeTiles(ForwardTiles):
         )
 
 
+@dataclass(frozen=True)
+class QueryTiles(ForwardTiles):
+    """Of the kernel that computes dQ on its own."""
+
+    folds_shift: bool = False  # As the backward kernel after it does.
+
+    def __str__(self) -> str:
+        return super().__str__().replace("forward", "dQ")
+
+
 class Registers(Enum):
     """How many a backward consumer has left beside dK and dV."""
 
@@ -85,11 +97,12 @@ class Sums(Enum):
     ON_CHIP = "on chip"
     NONE = "in one tile"
     IN_FLOAT32 = "in a float32 buffer"
+    ELSEWHERE = "by a kernel of its own"
 
 
 @dataclass(frozen=True)
 class BackwardTiles:
-    keys: int  # 64 for each consumer, or 64 that they share.
+    keys: int  # 64 for each consumer, or 64 that they share, with dQ elsewhere.
     registers: Registers
     query_apart: bool = False  # A third warpgroup computes dQ; otherwise each consumer, half.
     sums: Sums = Sums.IN_FLOAT32
@@ -102,6 +115,7 @@ class BackwardTiles:
     # Whether the tensor cores subtract these; see `row_terms`.
     folds_shift: bool = False
     folds_delta: bool = False
+    query_tiles: QueryTiles | None = None  # Where dQ is computed elsewhere.
 
     @property
     def resident(self) -> bool:
@@ -113,9 +127,13 @@ class BackwardTiles:
         return self.keys == WARPGROUP_ROWS
 
     @property
+    def sums_query(self) -> bool:
+        return self.sums != Sums.ELSEWHERE
+
+    @property
     def query_lags(self) -> bool:
         """The consumers compute dQ a step late, so that neither waits for the other's scores."""
-        return not (self.query_apart or self.shares_keys)
+        return self.sums_query and not self.query_apart
 
     @property
     def overlaps_query(self) -> bool:
@@ -123,13 +141,8 @@ class BackwardTiles:
         return self.query_lags and self.registers == Registers.SPARE
 
     @property
-    def score_columns(self) -> int:
-        """The queries in one consumer's scores."""
-        return QUERIES // CONSUMERS if self.shares_keys else QUERIES
-
-    @property
     def query_shares(self) -> int:
-        return 1 if self.query_apart else CONSUMERS
+        return CONSUMERS if self.query_lags else 1
 
     def query_share(self, dim: int) -> int:
         """The features of dQ that one warpgroup computes, with padding."""

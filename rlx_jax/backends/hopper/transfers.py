@@ -80,6 +80,13 @@ def for_geometry(geometry: Geometry) -> Mover:
     return ByCopyEngine() if aligned and geometry.dtype != jnp.float32 else ByThreads()
 
 
+def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
+    """Asks L2 for up to 256 rows, as far as the matrix goes."""
+    if matrix.shape[1] * matrix.dtype.itemsize % 16:
+        return guarded.prefetch(matrix, first_row, rows)
+    return plgpu.async_prefetch(matrix.at[pl.ds(jnp.int32(first_row), rows)])
+
+
 def landing(lengths: Array | None, copies: int) -> Any:
     """The spare barrier that loads need if there are rows past `lengths` to clear."""
     return None if lengths is None else plgpu.Barrier(num_arrivals=copies)
@@ -141,12 +148,14 @@ class ByCopyEngine:
     def store(
         self,
         values: Array,
-        staging: Ref,
+        staging: Ref | None,
         target: Head,
         row_block: Integer,
         feature: Integer = 0,
     ) -> None:
         """Writes 64 rows from `feature` on, in several rounds if `staging` is narrower."""
+        if staging is None:
+            return ByThreads().store(values, None, target, row_block, feature)
         _, staged, _, width = staging.shape
         pieces = range(pl.cdiv(values.shape[1], width))
         for first in pieces[::staged]:
@@ -157,6 +166,7 @@ class ByCopyEngine:
             for piece in pieces[first : first + staged]:
                 window = target.window(staging.shape, row_block, divide(feature, width) + piece)
                 plgpu.copy_smem_to_gmem(staging.at[0, piece - first], window)
+        return None
 
 
 class ByThreads:
@@ -166,32 +176,33 @@ class ByThreads:
     REGISTERS_IN_FLIGHT = 48
 
     def arrivals(self, *blocks: Ref) -> int:
-        return 1
+        return min(len(blocks), 1)
 
     def load(
         self, loads: Sequence[Load], produced: Ref, length: Integer, landed: Ref | None = None
     ) -> None:
-        in_flight: list[tuple[Ref, Array]] = []
+        in_flight: list[tuple[Ref, Array, Any]] = []
 
         def land() -> None:
-            for target, values in in_flight:
-                layout = _along_rows(values.shape[1])
+            for target, values, layout in in_flight:
                 for plane, part in enumerate(buffers.to_planes(values, values.dtype, layout)):
                     target[plane] = part
             in_flight.clear()
 
         for block, source, row_block, _ in loads:
             _, pieces, rows, width = block.shape
-            run = math.gcd(WARPGROUP_ROWS // 2, source.run_length(rows))
+            run = math.gcd(WARPGROUP_ROWS, source.run_length(rows))
+            layout = _along_rows(width, math.gcd(source.placement.dim, 8, run * width // 128))
             for piece, first in itertools.product(range(pieces), range(0, rows, run)):
-                if sum(values.size for _, values in in_flight) >= 128 * self.REGISTERS_IN_FLIGHT:
+                held = sum(values.size for _, values, _ in in_flight)
+                if held + run * width > 128 * self.REGISTERS_IN_FLIGHT:
                     land()
                 row = row_block * rows + first
                 matrix, stored = source.locate(row)
                 end = length if source.runs is None else length + (stored - row)
-                corner, layout = (stored, piece * width), _along_rows(width)
+                corner = (stored, piece * width)
                 values = guarded.load(matrix.whole, corner, (run, width), layout, end)
-                in_flight.append((block.at[:, piece, first : first + run], values))
+                in_flight.append((block.at[:, piece, first : first + run], values, layout))
         land()
         intrinsics.fence_writes()
         plgpu.barrier_arrive(produced)
@@ -227,12 +238,14 @@ _ROW_BY_ROW = plgpu.Layout.TILED(
 )
 
 
-def _along_rows(width: int) -> Any:
-    """A register layout in which neighbouring threads hold neighbouring pairs of a row."""
-    rows = 64 // width
-    tiling = plgpu.Tiling(
-        ((4 * rows, width), (rows, width), (2,)) if rows > 1 else ((4, width), (2,))
-    )
-    if rows > 1:
-        return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+def _along_rows(width: int, aligned: int) -> Any:
+    """A register layout in which neighbouring threads hold neighbouring pieces of a row.
+
+    The pieces are pairs, or as long as the rows are `aligned`.
+    """
+    piece = max(aligned, 2)
+    if (rows := 32 * piece // width) == 1:
+        tiling = plgpu.Tiling(((4, width), (piece,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    tiling = plgpu.Tiling(((4 * rows, width), (rows, width), (piece,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
