@@ -37,29 +37,31 @@ def assert_budgets_hold(plan, compiled):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "options"),
+    ("inputs", "options", "sums_in_memory"),
     [
-        (arrays(*[(4, 4096, 32, 64)] * 3), {}),
-        (arrays((2, 8192, 32, 128), *[(2, 8192, 8, 128)] * 2), {"is_causal": True}),
+        (arrays(*[(4, 4096, 32, 64)] * 3), {}, True),
+        (arrays((2, 8192, 32, 128), *[(2, 8192, 8, 128)] * 2), {"is_causal": True}, True),
         (
             arrays(*[(4, 8, 4096, 256)] * 3, dtype=jnp.float16),
             {"is_causal": True, "layout": "BHSD"},
+            False,
         ),
-        (arrays(*[(4, 2048, 8, 96)] * 3), {}),
-        (arrays((128, 197, 3, 12, 64)), {}),
-        (arrays((256, 191, 3, 8, 25), dtype=jnp.float32), {}),
+        (arrays(*[(4, 2048, 8, 96)] * 3), {}, True),
+        (arrays((128, 197, 3, 12, 64)), {}, False),
+        (arrays((256, 191, 3, 8, 25), dtype=jnp.float32), {}, False),
     ],
     ids=["head_64", "llama", "head_256", "head_96", "vit", "eeg_dino"],
 )
-def test_kernels_stay_in_registers_and_memory(inputs, options):
+def test_kernels_stay_in_registers_and_memory(inputs, options, sums_in_memory):
     d_output = jax.eval_shape(lambda inputs: attention(inputs, **options), inputs)
     compiled = compile_for_h100(lambda *args: both_passes(*args, **options), inputs, d_output)
     assert_budgets_hold(rlx_jax.explain(*inputs, **options, device="H100"), compiled)
     assert set(compiled.spilled_bytes) == {0}
     assert compiled.serialised_wgmma == []
-    # A float32 dQ, or nothing of its size for a short head, and ten words for each row.
-    rows, short = d_output.size // d_output.shape[-1], len(inputs) == 1
-    assert compiled.temporary_bytes <= 4 * (10 * rows + (0 if short else d_output.size))
+    # Ten words for each row, the remainder of a 16-bit output, and any float32 dQ.
+    per_element = (d_output.dtype != jnp.float32) + 4 * sums_in_memory
+    rows = d_output.size // d_output.shape[-1]
+    assert compiled.temporary_bytes <= 40 * rows + per_element * d_output.size
 
 
 def test_a_tile_over_the_register_budget_spills():
