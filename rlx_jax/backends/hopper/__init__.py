@@ -68,7 +68,7 @@ def _reads_in_place(problem: Problem, operands: Operands) -> bool:
     if operands.page_table is None:
         return True
     geometry, page_size = problem.geometry, operands.qkv[1].shape[1]
-    if transfers.for_geometry(geometry).by_threads:
+    if transfers.by_threads(geometry):
         return page_size % 8 == 0
     width = min(map(piece_width, (geometry.head_dim, geometry.value_dim)))
     return page_size * width * geometry.dtype.itemsize % 128 == 0

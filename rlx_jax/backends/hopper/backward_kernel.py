@@ -13,10 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import bias, intrinsics, matmul, query_sums, resident, wide_walk
-from rlx_jax.backends.hopper.backward_memory import Kernel, Place
+from rlx_jax.backends.hopper.backward_block import Kernel, Place
 from rlx_jax.backends.hopper.backward_walk import Walk
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Role, Source, Tile
+from rlx_jax.backends.hopper.row_terms import TERMS
 from rlx_jax.backends.hopper.scores import row_band, row_blocks
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles, allotment
 from rlx_jax.backends.hopper.transfers import ByCopyEngine, Head, Load
@@ -35,15 +36,14 @@ def roles(tiles: BackwardTiles, loads_by_threads: bool) -> list[Role]:
 
 
 def _consume(kernel: Kernel, _: Source, consumer: Array) -> None:
-    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+    def compute(tile: Tile, count: Array, steps_before: Array) -> None:
         if kernel.tiles.resident:
             resident.write_row_terms(kernel, tile, consumer)
         Walk(kernel, tile, consumer, count, steps_before, steps_before + lags).run()
-        return steps_before + kernel.steps(tile)
 
     # Where each step frees the scores of the step before, the first frees an unused slot.
     lags = int(kernel.tiles.overlaps_query)
-    steps = kernel.shared.queue.consume(compute, jnp.int32(0)) + lags
+    steps = kernel.consume(compute) + lags
     if lags:
         kernel.shared.score_ring.release(steps - 1)
     if kernel.tiles.sums_query:
@@ -53,7 +53,7 @@ def _consume(kernel: Kernel, _: Source, consumer: Array) -> None:
 def _sum_queries(kernel: Kernel, *_: object) -> None:
     shared = kernel.shared
 
-    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+    def compute(tile: Tile, count: Array, steps_before: Array) -> None:
         sums = query_sums.of(kernel, tile, share=0, warpgroup=CONSUMERS)
         sums.open()
 
@@ -67,9 +67,8 @@ def _sum_queries(kernel: Kernel, *_: object) -> None:
 
         shared.queue.ring.release(count)
         sums.close()
-        return steps_before + kernel.steps(tile)
 
-    shared.queue.consume(compute, jnp.int32(0))
+    kernel.consume(compute)
 
 
 def _produce(kernel: Kernel, source: Source, _: Array) -> None:
@@ -140,7 +139,7 @@ def _load_row_terms(
     kernel: Kernel, loaded: Ref, parts: Ref, batch: Array, place: Place, stage: Array
 ) -> None:
     shared, produced = kernel.shared, kernel.shared.query_ring.produced.at[stage]
-    terms = loaded.at[batch, place.head, pl.ds(place.block * 3, 3)]
+    terms = loaded.at[batch, place.head, pl.ds(place.block * TERMS, TERMS)]
     plgpu.copy_gmem_to_smem(
         terms, shared.row_terms.at[stage], produced, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
     )

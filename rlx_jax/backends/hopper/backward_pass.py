@@ -16,8 +16,9 @@ from rlx_jax.backends.hopper import (
     tables,
     transfers,
 )
+from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.backward_kernel import roles
-from rlx_jax.backends.hopper.backward_memory import Kernel, Outputs, Passed, Shared
+from rlx_jax.backends.hopper.backward_memory import Outputs, Passed, Shared
 from rlx_jax.backends.hopper.order import backward_order, by_length
 from rlx_jax.backends.hopper.row_terms import Saved
 from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles, Sums
@@ -41,30 +42,24 @@ def backward(
     passed, unscaled = _prepared(problem, operands, device, tiles, saved)
     passed = score_sums.prepared(problem, operands, tiles, passed)
     schedules = tables.build(problem, operands, tiles.keys, QUERIES, True, geometry.group)
-    leaves_query = unscaled is not None or passed.query_sums is not None
+    xla_finishes_query = unscaled is not None or passed.query_sums is not None
     written, parts = persistent.launch(
         "attention_backward",
-        roles(tiles, transfers.for_geometry(geometry).by_threads),
+        roles(tiles, transfers.by_threads(geometry)),
         partial(Kernel, problem, tiles, order),
         (tables.readable(operands), schedules, passed),
-        _output_types(problem, operands, tiles, leaves_query, passed.begun is not None),
+        _output_types(problem, operands, tiles, passed, xla_finishes_query),
         Shared.types(problem, operands, tiles),
         order,
         device.cores,
-        by_length=by_length(problem, operands, order, device.cores),
+        by_length=by_length(operands, order, device.cores),
     )
     if passed.begun is not None:
         written[0] = jax.freeze(passed.begun)
     if passed.query_sums is not None:
         unscaled = sums.read(passed.query_sums)[:, :, : geometry.query_length, : geometry.head_dim]
     d_query, d_scale = (None, None) if unscaled is None else _scaled(problem, operands, unscaled)
-    d_key = d_value = None
-    if parts is not None:
-        summed = parts.reshape(2, tiles.splits, -1, *parts.shape[1:]).swapaxes(3, 4)
-        d_key, d_value = (
-            summed[0, ..., : geometry.head_dim].sum(0),
-            summed[1, ..., : geometry.value_dim].sum(0),
-        )
+    d_key, d_value = (None, None) if parts is None else _summed(geometry, parts)
     qkv = _completed(geometry, written, (d_query, d_key, d_value))
     return Operands(qkv, scale=d_scale, **score_sums.gradients(problem, operands, passed))
 
@@ -90,19 +85,29 @@ def _prepared(
 
 
 def _output_types(
-    problem: Problem, operands: Operands, tiles: BackwardTiles, leaves_query: bool, begun: bool
+    problem: Problem,
+    operands: Operands,
+    tiles: BackwardTiles,
+    passed: Passed,
+    xla_finishes_query: bool,
 ) -> Outputs:
-    geometry, whole_keys = problem.geometry, tiles.splits == 1
-    first = not begun and (not leaves_query or (geometry.packed and whole_keys))
+    """What the kernel creates. It stores into an array that an earlier pass has begun."""
+    geometry, stores_keys = problem.geometry, tiles.splits == 1
+    stores_into_first = not xla_finishes_query or (geometry.packed and stores_keys)
+    creates = (stores_into_first and passed.begun is None, stores_keys, stores_keys)
     qkv = [
-        jax.ShapeDtypeStruct(array.shape, array.dtype) if is_written else None
-        for array, is_written in zip(operands.qkv, (first, whole_keys, whole_keys), strict=False)
+        jax.ShapeDtypeStruct(array.shape, array.dtype) if is_created else None
+        for array, is_created in zip(operands.qkv, creates, strict=False)
     ]
-    rows = (tiles.splits * geometry.batch, geometry.num_kv_heads, geometry.key_length)
-    parts = jax.ShapeDtypeStruct(
-        (2 * rows[0], *rows[1:], max(geometry.head_dim, geometry.value_dim)), jnp.float32
-    )
-    return Outputs(qkv, None if whole_keys else parts)
+    rows = (2 * tiles.splits * geometry.batch, geometry.num_kv_heads, geometry.key_length)
+    parts = jax.ShapeDtypeStruct((*rows, max(geometry.head_dim, geometry.value_dim)), jnp.float32)
+    return Outputs(qkv, None if stores_keys else parts)
+
+
+def _summed(geometry: Geometry, parts: Array) -> tuple[Array, Array]:
+    """dK and dV as `[B,S,H,D]`, from the parts that splits leave."""
+    parts = parts.reshape(2, -1, geometry.batch, *parts.shape[1:]).swapaxes(3, 4)
+    return parts[0, ..., : geometry.head_dim].sum(0), parts[1, ..., : geometry.value_dim].sum(0)
 
 
 def _scaled(problem: Problem, operands: Operands, unscaled: Array) -> tuple[Array, Array | None]:
@@ -122,9 +127,9 @@ def _completed(
     """What the kernels have written, with these of dQ, dK and dV put in their places."""
     placements = (geometry.query, geometry.key, geometry.value)
     left = {
-        x: y.astype(geometry.dtype)
-        for x, y in zip(placements, gradients, strict=True)
-        if y is not None
+        placement: gradient.astype(geometry.dtype)
+        for placement, gradient in zip(placements, gradients, strict=True)
+        if gradient is not None
     }
     if geometry.packed and written[0] is None:
         return (jnp.concatenate([*left.values()], axis=2),)

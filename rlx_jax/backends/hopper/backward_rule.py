@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from jax.experimental import pallas as pl
 
-from rlx_jax.backends.hopper import bias, budget, forward_rule, transfers
+from rlx_jax.backends.hopper import bias, budget, forward_rule, tables, transfers
+from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.backends.hopper.matmul import DEPTH
 from rlx_jax.backends.hopper.tiles import (
+    KEYS,
     QUERIES,
     BackwardTiles,
     QueryTiles,
@@ -21,6 +23,7 @@ from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
 _MOST_SPLITS = 32
+_FEW_KEYS = 1024
 # In steps of the kernel: what a tile costs beside its steps, and the launch that sums the splits.
 _TILE_STEPS = 2
 _SUM_STEPS = 5
@@ -37,10 +40,11 @@ def choose(
     choices = _choices(problem, operands, device)
     if (tiles := next((x for x in choices if budget.of(problem, operands, x).fits), None)) is None:
         return None
-    if tiles.sums == Sums.IN_FLOAT32 and _stores_whole(problem, tiles.keys):
+    if tiles.sums == Sums.IN_FLOAT32 and _stores_whole(problem):
         tiles = replace(tiles, sums=Sums.NONE)
     if not tiles.resident:
         tiles = replace(tiles, splits=_splits(problem, tiles, device))
+    tiles = replace(tiles, skips=_skips(problem, operands, tiles))
     if tiles.registers == Registers.LEAN:
         return tiles
     linear = problem.softcap is None and problem.scale is not None and problem.scale > 0
@@ -64,9 +68,9 @@ def _short_choices(problem: Problem, operands: Operands) -> Iterator[ShortTiles]
 
 
 def _choices(problem: Problem, operands: Operands, device: Device) -> Iterator[BackwardTiles]:
-    geometry, by_threads = problem.geometry, transfers.for_geometry(problem.geometry).by_threads
+    geometry, by_threads = problem.geometry, transfers.by_threads(problem.geometry)
     has_options = budget.has_extras(operands) or operands.bias is not None or problem.softcap
-    apart = BackwardTiles(128, Registers.SHORT, query_apart=True)
+    apart = BackwardTiles(KEYS, Registers.SHORT, query_apart=True)
     is_narrow = 2 * budget.accumulator(geometry.head_dim) <= allotment(apart, by_threads).query
     plain = not (by_threads or has_options)
     if is_narrow and _may_be_resident(problem, device):
@@ -80,20 +84,20 @@ def _choices(problem: Problem, operands: Operands, device: Device) -> Iterator[B
             for width, stages, slots in itertools.product((whole_sum, 64), (4, 3, 2), (2, 1)):
                 yield replace(apart, stages=stages, key_slots=slots, staged_features=width)
         registers = Registers.SPARE if plain else Registers.SHORT
-        yield from (BackwardTiles(128, registers, staged_features=width) for width in (128, 64))
+        yield from (BackwardTiles(KEYS, registers, staged_features=width) for width in (128, 64))
         if plain:
-            yield BackwardTiles(128, Registers.LEAN, staged_features=96)
-    tiles = BackwardTiles(128, Registers.SPARE, sums=Sums.ELSEWHERE, query_tiles=query_tiles)
+            yield BackwardTiles(KEYS, Registers.LEAN, staged_features=96)
+    tiles = BackwardTiles(KEYS, Registers.SPARE, sums=Sums.ELSEWHERE, query_tiles=query_tiles)
     yield from _choices_without_query(tiles, plain, is_narrow)
 
 
 def _prefers_two_kernels(problem: Problem, operands: Operands, tiles: QueryTiles) -> bool:
     """Whether adding up dQ in float32 would cost more than computing the scores twice."""
-    if _stores_whole(problem, 128):
+    if _stores_whole(problem):
         return False
     if problem.reproducible_grad:
         return True
-    if transfers.for_geometry(problem.geometry).by_threads:  # They would load everything twice.
+    if transfers.by_threads(problem.geometry):  # They would load everything twice.
         return False
     # The gradient of a bias takes all the additions that L2 can do.
     adds_bias = "bias" in problem.gradients and bias.is_streamed(operands)
@@ -105,24 +109,24 @@ def _choices_without_query(
     tiles: BackwardTiles, plain: bool, is_narrow: bool
 ) -> Iterator[BackwardTiles]:
     shapes = [tiles if plain or is_narrow else replace(tiles, registers=Registers.SHORT)]
-    shapes += [replace(tiles, registers=Registers.LEAN)] * plain + [replace(tiles, keys=64)]
+    shapes += [replace(tiles, registers=Registers.LEAN)] * plain + [
+        replace(tiles, keys=WARPGROUP_ROWS)
+    ]
     for buffers in (((4, 2), (2, 2), (2, 1)), ((1, 1),)):
         for shape, (stages, key_slots) in itertools.product(shapes, buffers):
-            for score_slots, width in ((2, 128), (2, 64), (1, 64), (1, 32)):
-                yield replace(
-                    shape,
-                    stages=stages,
-                    key_slots=key_slots,
-                    score_slots=score_slots,
-                    staged_features=width,
-                )
+            shape = replace(shape, stages=stages, key_slots=key_slots)
+            yield from (replace(shape, staged_features=width) for width in (128, 64))
+            if shape.shares_keys:
+                shape = replace(shape, score_slots=1)
+                yield shape
+            yield replace(shape, staged_features=32)
 
 
 def _resident_choices(
     problem: Problem, operands: Operands, tiles: BackwardTiles
 ) -> Iterator[BackwardTiles]:
     geometry = problem.geometry
-    if transfers.for_geometry(geometry).by_threads:  # Their loads are slow, so they run far ahead.
+    if transfers.by_threads(geometry):  # Their loads are slow, so they run far ahead.
         for stages, key_slots, score_slots in ((4, 2, 2), (3, 2, 1), (3, 1, 1)):
             yield replace(tiles, stages=stages, key_slots=key_slots, score_slots=score_slots)
     for stages, key_slots in ((4, 2), (2, 2), (2, 1)):
@@ -137,7 +141,9 @@ def _resident_choices(
 def _may_be_resident(problem: Problem, device: Device) -> bool:
     geometry = problem.geometry
     # A block then runs a whole head, which pays if that is one tile or there are many heads.
-    pays = geometry.key_length <= 128 or geometry.batch * geometry.num_kv_heads >= device.cores // 2
+    pays = (
+        geometry.key_length <= KEYS or geometry.batch * geometry.num_kv_heads >= device.cores // 2
+    )
     return pays and "scale" not in problem.gradients
 
 
@@ -166,12 +172,20 @@ def _splits(problem: Problem, tiles: BackwardTiles, device: Device) -> int:
     )
 
 
-def _stores_whole(problem: Problem, keys: int) -> bool:
+def _skips(problem: Problem, operands: Operands, tiles: BackwardTiles) -> bool:
+    """Whether a consumer has no work in so many steps that looking for them pays."""
+    (left, right), length = problem.window, problem.geometry.key_length
+    width = length if left is None or right is None else min(left + right, length)
+    if tiles.query_lags or tiles.shares_keys or width > _FEW_KEYS:
+        return False
+    half_empty = 0 < length % KEYS <= WARPGROUP_ROWS
+    return half_empty or problem.window != (None, None) or tables.depends_on_data(operands)
+
+
+def _stores_whole(problem: Problem) -> bool:
     """Whether dQ is one tile's work, and TMA can write it. Rounded parts of a sum may cancel."""
     geometry = problem.geometry
     possible = not (
-        geometry.packed
-        or transfers.for_geometry(problem.geometry).by_threads
-        or "scale" in problem.gradients
+        geometry.packed or transfers.by_threads(geometry) or "scale" in problem.gradients
     )
-    return possible and geometry.key_length <= keys
+    return possible and geometry.key_length <= KEYS

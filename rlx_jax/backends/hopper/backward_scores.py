@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, intrinsics, matmul, swizzled
-from rlx_jax.backends.hopper.backward_memory import Kernel, keeps_slope
+from rlx_jax.backends.hopper.backward_block import Kernel
+from rlx_jax.backends.hopper.backward_memory import keeps_slope
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending

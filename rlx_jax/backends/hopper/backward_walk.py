@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rlx_jax.backends.hopper import buffers, intrinsics, matmul, query_sums, tables
-from rlx_jax.backends.hopper.backward_memory import Kernel
+from rlx_jax.backends.hopper import buffers, intrinsics, matmul, query_sums
+from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.backward_scores import Step
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
@@ -21,8 +21,6 @@ from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.score_sums import ScoreSums
 from rlx_jax.backends.hopper.scores import row_blocks
 from rlx_jax.backends.hopper.tiles import QUERIES, Registers
-
-_FEW_KEYS = 1024
 
 
 class Gradient(NamedTuple):
@@ -48,8 +46,8 @@ class Walk:
     tile: Tile
     consumer: Array
     tiles_before: Array
-    loads_before: Array
     steps_before: Array
+    scores_before: Array
 
     def run(self) -> None:
         kernel, steps = self.kernel, self.kernel.steps(self.tile)
@@ -65,14 +63,14 @@ class Walk:
     def _step_if_seen(self) -> Callable[[Array, Totals], Totals]:
         """`_step`, but a block that only the other consumer's keys see is let pass."""
         kernel, tile, ring = self.kernel, self.tile, self.kernel.shared.query_ring
-        if not _skips(kernel):
+        if not kernel.tiles.skips:
             return self._step
         row_block, shape = kernel.key_block(tile, self.consumer), (WARPGROUP_ROWS, QUERIES)
         own = row_blocks(kernel.problem, kernel.operands, tile.batch, row_block, shape, True)
 
         def let_pass(step: Array, totals: Totals) -> Totals:
-            ring.wait(self.loads_before + step)
-            ring.release(self.loads_before + step)
+            ring.wait(self.steps_before + step)
+            ring.release(self.steps_before + step)
             if kernel.tiles.sums_query:
                 zeros = buffers.to_planes(matmul.zeros(QUERIES), kernel.problem.geometry.dtype)
                 self._publish(step, zeros)
@@ -87,12 +85,12 @@ class Walk:
 
     def _step(self, step: Array, totals: Totals) -> Totals:
         kernel, tiles, ring = self.kernel, self.kernel.tiles, self.kernel.shared.query_ring
-        block = Step.begin(kernel, self.tile, self.consumer, step, self.loads_before + step)
+        block = Step.begin(kernel, self.tile, self.consumer, step, self.steps_before + step)
         weights, score_gradient = self._weights(block)
         key, value = map(Gradient, totals, kernel.streamed(block.stage))
         multiply = self._around_query if tiles.overlaps_query else self._from_registers
         totals = multiply(step, weights, score_gradient, key, value)
-        ring.release(self.loads_before + step)
+        ring.release(self.steps_before + step)
         if tiles.query_lags and not tiles.overlaps_query:
             pl.when(step > 0)(lambda: self._add_to_query(step - 1))
         return totals
@@ -138,7 +136,7 @@ class Walk:
         value: Gradient,
     ) -> Totals:
         """dV, half of the dQ of the step before, and dK, under which that dQ is added up."""
-        ring, previous = self.kernel.shared.score_ring, self.steps_before + step - 1
+        ring, previous = self.kernel.shared.score_ring, self.scores_before + step - 1
         pending_value = value.start(weights)
         d_scores = score_gradient(1)
 
@@ -159,13 +157,13 @@ class Walk:
     def _publish(self, step: Array, d_scores: Planes) -> None:
         """Shares this consumer's half of a block of the scores' gradient."""
         ring = self.kernel.shared.score_ring
-        slot = ring.acquire(self.steps_before + step)
+        slot = ring.acquire(self.scores_before + step)
         buffers.write(self.kernel.scores(slot).rows(self.consumer, WARPGROUP_ROWS).ref, d_scores)
         intrinsics.fence_writes()
         plgpu.barrier_arrive(ring.produced.at[slot])
 
     def _add_to_query(self, step: Array) -> None:
-        ring, count = self.kernel.shared.score_ring, self.steps_before + step
+        ring, count = self.kernel.shared.score_ring, self.scores_before + step
         d_query = self._start_query(ring.wait(count)).wait()
         if not self.kernel.tiles.overlaps_query:
             ring.release(count)
@@ -176,16 +174,5 @@ class Walk:
         return matmul.start(self.kernel.scores(slot).T, keys.half_of_features(self.consumer))
 
     @property
-    def _query_sums(self) -> query_sums.Unordered:
+    def _query_sums(self) -> query_sums.QuerySums:
         return query_sums.of(self.kernel, self.tile, share=self.consumer, warpgroup=self.consumer)
-
-
-def _skips(kernel: Kernel) -> bool:
-    """Whether a consumer has no work in so many steps that looking for them pays."""
-    problem, tiles = kernel.problem, kernel.tiles
-    (left, right), length = problem.window, problem.geometry.key_length
-    width = length if left is None or right is None else min(left + right, length)
-    if tiles.query_lags or width > _FEW_KEYS:
-        return False
-    half_empty = 0 < length % tiles.keys <= WARPGROUP_ROWS
-    return half_empty or problem.window != (None, None) or tables.depends_on_data(kernel.operands)

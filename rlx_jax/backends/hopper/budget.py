@@ -53,7 +53,7 @@ class Budget(NamedTuple):
 
 
 def of(problem: Problem, operands: Operands, tiles: Tiles) -> Budget:
-    allotted = allotment(tiles, transfers.for_geometry(problem.geometry).by_threads).consumer
+    allotted = allotment(tiles, transfers.by_threads(problem.geometry)).consumer
     if isinstance(tiles, ForwardTiles):
         scratch: Any = forward_memory.Shared.types(problem, operands, tiles)
         count = _query_registers if isinstance(tiles, QueryTiles) else _forward_registers

@@ -53,9 +53,7 @@ class Kernel[Tiles: ForwardTiles, Inputs, Outputs]:
         outputs: Outputs,
     ) -> Outputs:
         problem, operands, device = call
-        consumer, producer, _ = allotment(
-            tiles, transfers.for_geometry(problem.geometry).by_threads
-        )
+        consumer, producer, _ = allotment(tiles, transfers.by_threads(problem.geometry))
         heads = problem.geometry.group if tiles.folds_heads else 1
         schedules = tables.build(problem, operands, tiles.queries, tiles.keys, heads=heads)
         return persistent.launch(

@@ -31,6 +31,7 @@ from rlx_jax.core.score import pending_unit
 from rlx_jax.core.softmax import RowStatistics
 from rlx_jax.devices import Device
 from rlx_jax.layout import Placement
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem, Result
 
 _FEW_SPLITS = 8
@@ -59,7 +60,7 @@ def forward(problem: Problem, operands: Operands, device: Device, tiles: DecodeT
         parts = _as_one_split(parts, pending_unit(problem, operands), extras)
     parts = jax.tree.map(partial(_unfolded, problem, tiles), parts)
     if parts.total is None:
-        return Result(_as_stored(problem, parts.output[:, :, :, 0].astype(geometry.dtype)))
+        return Result(reordered(geometry.layout, parts.output[:, :, :, 0].astype(geometry.dtype)))
     return _merged(problem, operands, parts)
 
 
@@ -70,7 +71,7 @@ class _Kernel(by_queries.Kernel[DecodeTiles, None, Partial]):
     def consume(self, source: Source, consumer: Array) -> None:
         problem, shared, members = self.problem, self.shared, self.tiles.members
 
-        def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+        def compute(tile: Tile, count: Array, steps_before: Array) -> None:
             keys, queries = self.keys(tile), shared.queries.at[0, 0]
             batch, (query_block, run) = tile.batch, self._place(tile.row_block)
             head = tile.head * problem.geometry.group + run * members
@@ -81,9 +82,8 @@ class _Kernel(by_queries.Kernel[DecodeTiles, None, Partial]):
             pl.when(keys.steps > 0)(lambda: self._load_queries(scores, queries))
             targets = (None if x is None else x.at[*tile.rows, :, tile.split] for x in self.outputs)
             self._store(Partial(*targets), scores, *walk.run())
-            return steps_before + keys.steps
 
-        shared.queue.consume(compute, jnp.int32(0))
+        shared.queue.consume_steps(compute)
 
     def _store(self, targets: Partial, scores: Scores, output: Array, seen: RowStatistics) -> None:
         seen = seen.only(scores.rows.indices < scores.band.rows)
@@ -145,10 +145,6 @@ def _unfolded(problem: Problem, tiles: DecodeTiles, part: Array) -> Array:
     return lax.collapse(part[:, : geometry.query_length, :, : geometry.group], 2, 4)
 
 
-def _as_stored(problem: Problem, output: Array) -> Array:
-    return output if problem.geometry.layout == "BSHD" else output.swapaxes(1, 2)
-
-
 def _merged(problem: Problem, operands: Operands, parts: Partial) -> Result:
     geometry, unit = problem.geometry, pending_unit(problem, operands)
     outputs, maxima, totals = jax.tree.map(partial(jnp.unstack, axis=3), parts)
@@ -161,7 +157,7 @@ def _merged(problem: Problem, operands: Operands, parts: Partial) -> Result:
     seen = RowStatistics(maximum, total)
     sinks = None if operands.sinks is None else operands.sinks[:, None]
     factor, residual, log2_total = softmax.finish(seen, unit, sinks)
-    output = _as_stored(problem, output * factor[..., None])
+    output = reordered(geometry.layout, output * factor[..., None])
     return Result(
         output.astype(geometry.dtype),
         residual if problem.return_residual else None,

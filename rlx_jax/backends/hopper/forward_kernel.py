@@ -42,7 +42,7 @@ class _Kernel(by_queries.Kernel[ForwardTiles, None, Result]):
     def consume(self, source: Source, consumer: Array) -> None:
         problem, shared, turns = self.problem, self.shared, Turns(self.shared.turns, consumer)
 
-        def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+        def compute(tile: Tile, count: Array, steps_before: Array) -> None:
             scores, (head, row_block) = self.scores(tile, consumer), self.share(tile, consumer)
             queries = shared.queries.at[shared.queue.ring.slot(count), consumer]
 
@@ -57,10 +57,9 @@ class _Kernel(by_queries.Kernel[ForwardTiles, None, Result]):
                 remainder = rounding.remainder(output, problem.geometry.dtype, rounded)
                 rows = target._replace(ref=self.outputs.remainder).whole
                 guarded.store(rows, (scores.first_row, 0), remainder, TILE)
-            return steps_before + tile.blocks.stop - tile.blocks.start
 
         turns.open()
-        shared.queue.consume(compute, jnp.int32(0))
+        shared.queue.consume_steps(compute)
         turns.close()
 
     def _finish(self, scores: Scores, output: Array, seen: RowStatistics) -> Array:

@@ -23,7 +23,7 @@ _DECODE_RUN = 16
 
 def run_length(problem: Problem, operands: Operands, tiles: ForwardTiles) -> int:
     """The keys that one copy moves. Short runs keep the decode kernel's TMA within the length."""
-    by_threads = transfers.for_geometry(problem.geometry).by_threads
+    by_threads = transfers.by_threads(problem.geometry)
     run = _DECODE_RUN if isinstance(tiles, DecodeTiles) and not by_threads else tiles.keys
     return run if operands.page_table is None else math.gcd(run, operands.qkv[1].shape[1])
 

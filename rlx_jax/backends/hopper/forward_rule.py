@@ -114,7 +114,7 @@ def _buffers[T: ForwardTiles](problem: Problem, shape: T, least_stages: int) -> 
         yield from (replace(shape, stages=stages) for stages in range(most, least_stages - 1, -1))
         return
     staged = [shape.staged_features] + [x for x in (128, 64) if x < shape.staged_features]
-    if transfers.for_geometry(problem.geometry).by_threads:
+    if transfers.by_threads(problem.geometry):
         staged = [shape.staged_features, 0]
     elif isinstance(shape, QueryTiles):
         staged.append(0)

@@ -11,7 +11,7 @@ from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.rings import Ring
 from rlx_jax.backends.hopper.tables import Tables
-from rlx_jax.backends.hopper.tiles import ForwardTiles, QueryTiles
+from rlx_jax.backends.hopper.tiles import ForwardTiles
 from rlx_jax.backends.hopper.transfers import Head, Load, Runs
 from rlx_jax.core.integers import Integer, maximum
 from rlx_jax.core.mask import visible_band
@@ -54,9 +54,7 @@ class KeyStream:
 
         keys = (geometry.key, shared.key_ring, shared.keys, shared.keys_landed)
         values = (geometry.value, shared.value_ring, shared.values, shared.values_landed)
-
-        # Going forward, consumers free a block of keys a step before its values.
-        lag = int(not isinstance(self.tiles, QueryTiles))
+        lag = self.tiles.value_lag
 
         @pl.loop(0, steps + lag)
         def _(step: Array) -> None:

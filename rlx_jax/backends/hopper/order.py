@@ -101,7 +101,7 @@ def backward_order(
     return order.balanced(cores, section) if _uneven(problem, operands) else order
 
 
-def by_length(problem: Problem, operands: Operands, order: TileOrder, cores: int) -> Array | None:
+def by_length(operands: Operands, order: TileOrder, cores: int) -> Array | None:
     """The batch rows from the shortest on, where a long head run last would cost more."""
     many = order.batch > 1 and order.batch * order.heads > cores
     if operands.key_lengths is None or order.run < _LONG_RUN or order.chained or not many:

@@ -153,6 +153,15 @@ class Queue(NamedTuple):
         self.ring.release(count)
         return state
 
+    def consume_steps(self, compute: Callable[[Tile, Array, Array], None], heads: int = 1) -> Array:
+        """`consume`, where the state counts the steps so far: one a block for each of `heads`."""
+
+        def counted(tile: Tile, count: Array, steps_before: Array) -> Array:
+            compute(tile, count, steps_before)
+            return steps_before + (tile.blocks.stop - tile.blocks.start) * heads
+
+        return self.consume(counted, jnp.int32(0))
+
 
 class Role(NamedTuple):
     """What some warpgroups do: `run(refs, source, index of the warpgroup)`."""
@@ -160,6 +169,13 @@ class Role(NamedTuple):
     run: Callable[[Any, Source, Array], None]
     warpgroups: int
     registers: int
+
+    def play(self, registers_at_launch: int, refs: Any, source: Source, warpgroup: Array) -> None:
+        if self.registers != registers_at_launch:
+            grows = self.registers > registers_at_launch
+            plgpu.set_max_registers(self.registers, action="increase" if grows else "decrease")
+        self.run(refs, source, warpgroup)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def launch(
@@ -181,30 +197,14 @@ def launch(
     warpgroups, runs = sum(role.warpgroups for role in roles), order.size // order.run
     at_launch, blocks = registers_at_launch(teams * warpgroups), min(cores, runs)
 
-    def kernel(inputs: Any, queue: tuple[Ref, Ref], outputs: Any, scratch: Any) -> None:
+    def kernel(inputs: Any, ordering: tuple[Ref, Ref], outputs: Any, scratch: Any) -> None:
         team, warpgroup = 0, lax.axis_index("warpgroup")
         if teams > 1:
             team, warpgroup = split(warpgroup, warpgroups)
             scratch = jax.tree.map(lambda ref: ref.at[team], scratch, is_leaf=_is_ref)
-        source = Source(order, *queue, team * blocks + lax.axis_index("block"), teams * blocks)
-
-        def play(role: Role) -> None:
-            if role.registers > at_launch:
-                plgpu.set_max_registers(role.registers, action="increase")
-            elif role.registers < at_launch:
-                plgpu.set_max_registers(role.registers, action="decrease")
-            role.run(bind(*inputs, outputs, scratch), source, warpgroup)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-        def choose(first: int, role: Role, *others: Role) -> None:
-            if not others:
-                return play(role)
-            following = first + role.warpgroups
-            return lax.cond(
-                warpgroup < following, lambda: play(role), lambda: choose(following, *others)
-            )
-
-        choose(0, *roles)
+        source = Source(order, *ordering, team * blocks + lax.axis_index("block"), teams * blocks)
+        refs = bind(*inputs, outputs, scratch)
+        _play_own(roles, warpgroup, lambda role: role.play(at_launch, refs, source, warpgroup))
 
     if teams > 1:
         scratch = jax.tree.map(partial(_repeated, teams), scratch)
@@ -222,6 +222,17 @@ def launch(
         compiler_params=COMPILER_PARAMETERS,
     )(inputs, (counter, by_length))
     return results
+
+
+def _play_own(
+    roles: Sequence[Role], warpgroup: Array, play: Callable[[Role], None], first: int = 0
+) -> None:
+    role, *others = roles
+    if not others:
+        return play(role)
+    following = first + role.warpgroups
+    play_another = partial(_play_own, others, warpgroup, play, following)
+    return lax.cond(warpgroup < following, lambda: play(role), play_another)
 
 
 def _repeated(times: int, kind: Any) -> Any:

@@ -67,7 +67,7 @@ class _Kernel(by_queries.Kernel[QueryTiles, Saved, Outputs]):
     def consume(self, source: Source, consumer: Array) -> None:
         problem, shared = self.problem, self.shared
 
-        def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+        def compute(tile: Tile, count: Array, steps_before: Array) -> None:
             scores, place = self.scores(tile, consumer), (tile.batch, *self.share(tile, consumer))
             terms = row_terms.compute(problem, self.operands, self.inputs, place)
             self.outputs.terms.write(problem, self.tiles.folds_shift, place, terms)
@@ -83,9 +83,8 @@ class _Kernel(by_queries.Kernel[QueryTiles, Saved, Outputs]):
             d_query = self.walk(tile, Turns(None, consumer), steps_before, visit)
             shared.queue.ring.release(count)
             self._store(scores.within_length(d_query), consumer, place)
-            return steps_before + tile.blocks.stop - tile.blocks.start
 
-        shared.queue.consume(compute, jnp.int32(0))
+        shared.queue.consume_steps(compute)
 
     def _store(self, d_query: Array, consumer: Array, place: row_terms.Place) -> None:
         (batch, head, row_block), problem, gradient = place, self.problem, self.outputs.gradient

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import matmul, sums
-from rlx_jax.backends.hopper.backward_memory import Kernel
+from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.scores import scale_of
@@ -19,16 +19,14 @@ from rlx_jax.core import dropout
 from rlx_jax.core.integers import Integer
 
 
-def of(kernel: Kernel, tile: Tile, share: Integer, warpgroup: Integer) -> Unordered:
+def of(kernel: Kernel, tile: Tile, share: Integer, warpgroup: Integer) -> QuerySums:
     """For one warpgroup during one tile. `share` says which features of dQ it computes."""
-    kind = {Sums.IN_FLOAT32: Unordered, Sums.NONE: Whole, Sums.ON_CHIP: OnChip}[kernel.tiles.sums]
+    kind = {Sums.IN_FLOAT32: InFloat32, Sums.NONE: Whole, Sums.ON_CHIP: OnChip}[kernel.tiles.sums]
     return kind(kernel, tile, share, warpgroup)
 
 
 @dataclass(frozen=True)
-class Unordered:
-    """Atomic additions to global memory, in whichever order they arrive."""
-
+class QuerySums:
     kernel: Kernel
     tile: Tile
     share: Integer
@@ -42,16 +40,7 @@ class Unordered:
         return None
 
     def add(self, step: Array, d_query: Array) -> None:
-        kernel, tile = self.kernel, self.tile
-        assert kernel.passed.query_sums is not None
-        place = kernel.place(tile, kernel.number(tile, step))
-        target = kernel.passed.query_sums.at[tile.batch, *place]
-        staging, width = kernel.staging(self.warpgroup).query_sums, d_query.shape[1]
-        if (columns := sums.columns(target)) == kernel.tiles.query_shares * width:
-            return sums.add(target, self.share * width, d_query, staging)
-        for share, first in enumerate(range(0, columns, width)):  # The last share is padded.
-            add = partial(sums.add, target, first, d_query[:, : columns - first], staging)
-            pl.when(self.share == share)(add)
+        raise NotImplementedError
 
     def close(self) -> None:
         """Runs after the tile."""
@@ -64,14 +53,30 @@ class Unordered:
         kernel.store(d_query * scale, self.warpgroup, rows, block, self.share * d_query.shape[1])
 
 
-class Whole(Unordered):
+class InFloat32(QuerySums):
+    """Atomic additions to global memory, in whichever order they arrive."""
+
+    def add(self, step: Array, d_query: Array) -> None:
+        kernel, tile = self.kernel, self.tile
+        assert kernel.passed.query_sums is not None
+        place = kernel.place(tile, kernel.number(tile, step))
+        target = kernel.passed.query_sums.at[tile.batch, *place]
+        staging, width = kernel.staging(self.warpgroup).query_sums, d_query.shape[1]
+        if (columns := sums.columns(target)) == kernel.tiles.query_shares * width:
+            return sums.add(target, self.share * width, d_query, staging)
+        for share, first in enumerate(range(0, columns, width)):  # The last share is padded.
+            add = partial(sums.add, target, first, d_query[:, : columns - first], staging)
+            pl.when(self.share == share)(add)
+
+
+class Whole(QuerySums):
     """Stores to the gradient itself, where all keys lie in one tile."""
 
     def add(self, step: Array, d_query: Array) -> None:
         self._store(self.kernel.number(self.tile, step), d_query)
 
 
-class OnChip(Unordered):
+class OnChip(QuerySums):
     """Sums in shared memory, by a block that runs all tiles of a head. No other pass is needed."""
 
     def open(self) -> None:

@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import intrinsics, row_terms
-from rlx_jax.backends.hopper.backward_memory import Kernel
+from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
 from rlx_jax.core.integers import Integer, divide_up

@@ -31,7 +31,8 @@ from rlx_jax.core.softmax import LOG2_E, spread
 from rlx_jax.layout import Geometry
 from rlx_jax.problem import Operands, Problem
 
-SHIFT, DELTA, OFFSET = range(3)
+TERMS = 3
+SHIFT, DELTA, OFFSET = range(TERMS)
 PART_ROWS = 8  # Three parts of the shift, three of delta, and zeros.
 _PARTS = 3
 
@@ -90,7 +91,7 @@ class StoredTerms(NamedTuple):
         heads = (geometry.batch, geometry.num_heads)
         blocks = pl.cdiv(geometry.query_length, QUERIES)
         return cls(
-            jax.ShapeDtypeStruct((*heads, blocks * 3, QUERIES), jnp.float32),
+            jax.ShapeDtypeStruct((*heads, blocks * TERMS, QUERIES), jnp.float32),
             jax.ShapeDtypeStruct((*heads, blocks * PART_ROWS, QUERIES), jnp.bfloat16),
         )
 
@@ -148,7 +149,7 @@ def write_shared(terms: RowTerms, parts: list[Array], loaded: Ref, row_parts: Re
 def scratch(slots: int) -> tuple[Any, Any]:
     """The loaded terms and the parts of so many blocks of queries."""
     parts = buffers.block_type((slots,), PART_ROWS, QUERIES, jnp.bfloat16)
-    return plgpu.SMEM((slots, 3, QUERIES), jnp.float32), parts
+    return plgpu.SMEM((slots, TERMS, QUERIES), jnp.float32), parts
 
 
 def _delta(geometry: Geometry, saved: Saved, place: Place) -> Array:

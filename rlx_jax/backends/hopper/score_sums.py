@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import bias, chains, swizzled
-from rlx_jax.backends.hopper.backward_memory import Kernel, Passed
+from rlx_jax.backends.hopper.backward_block import Kernel
+from rlx_jax.backends.hopper.backward_memory import Passed
 from rlx_jax.backends.hopper.intrinsics import STRIP, Ref, fold
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.scores import Scores
@@ -30,11 +31,8 @@ from rlx_jax.problem import Operands, Problem
 def prepared(problem: Problem, operands: Operands, tiles: BackwardTiles, passed: Passed) -> Passed:
     """With the zeroed sums that the call needs."""
     geometry = problem.geometry
-    by_key = (
-        geometry.batch,
-        geometry.num_heads,
-        STRIP * tiles.splits,
-    )  # Each split has rows of its own.
+    # Each split has rows of its own.
+    by_key = (geometry.batch, geometry.num_heads, STRIP * tiles.splits)
 
     def zeros(leading: tuple[int, ...]) -> Ref:
         return jax.new_ref(jnp.zeros((*leading, pl.cdiv(geometry.key_length, 4) * 4), jnp.float32))

@@ -184,9 +184,8 @@ class Scores:
                 self._positions(queries)
             )
             visible &= (keys.spread(keys.indices) >= start) & (keys.spread(keys.indices) < stop)
-        if refs.query_segments is not None and refs.key_segments is not None:
-            query_ids = queries.read(refs.query_segments.at[self.batch])
-            visible &= query_ids == keys.read(refs.key_segments.at[self.batch])
+        if ids := refs.segments:
+            visible &= queries.read(ids[0].at[self.batch]) == keys.read(ids[1].at[self.batch])
         if refs.mask is not None:
             visible &= self._read(refs.mask, self.problem.mask_rows, block).astype(jnp.int32) != 0
         return visible

@@ -83,7 +83,7 @@ class BiasSum(NamedTuple):
 def backward(
     problem: Problem, operands: Operands, device: Device, cotangent: Result, tiles: ShortTiles
 ) -> Operands:
-    consumer, producer, _ = allotment(tiles, transfers.for_geometry(problem.geometry).by_threads)
+    consumer, producer, _ = allotment(tiles, transfers.by_threads(problem.geometry))
     sums = None
     if operands.bias is not None and "bias" in problem.gradients:
         sums = jax.new_ref(jnp.zeros(operands.bias.shape, jnp.float32))

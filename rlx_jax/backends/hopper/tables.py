@@ -79,9 +79,9 @@ def build(
     """Rows are queries, or keys if `transposed`. So many `heads` share a schedule."""
     geometry, order = problem.geometry, -1 if transposed else 1
     by_row, mask = [], None
-    ids = (operands.query_segments, operands.key_segments)[::order]
-    if ids[0] is not None and ids[1] is not None and operands.query_spans is None:
-        by_row.append(segment_blocks(ids[0], ids[1], block_rows, block_columns))
+    if operands.segments and operands.query_spans is None:
+        row_ids, column_ids = operands.segments[::order]
+        by_row.append(segment_blocks(row_ids, column_ids, block_rows, block_columns))
     if operands.query_positions is not None:
         bounds, keys = query_bounds(problem, operands), geometry.key_length
         by_row.append(bounds_blocks(bounds, keys, block_rows, block_columns, transposed))

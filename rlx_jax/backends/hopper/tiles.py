@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
-
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.core.integers import Integer, divide
 
 # Of every backward tile: the warpgroups that hold dK and dV, and the queries of a step.
 CONSUMERS = 2
 QUERIES = 64
+KEYS = CONSUMERS * WARPGROUP_ROWS  # Unless the consumers share theirs.
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 248
 
@@ -26,7 +25,9 @@ class ForwardTiles:
     take_turns: bool
     across_heads: bool = False  # Consumers take the same queries of neighbouring heads.
     teams: int = 1  # Of consumers with a producer, each on tiles of its own, in one SM.
+    title = "forward"
     folds_heads = False
+    value_lag = 1  # Consumers free a block of values so many steps after its keys.
 
     @property
     def queries(self) -> int:
@@ -40,7 +41,7 @@ class ForwardTiles:
         heads = f" of {self.consumers} heads" if self.across_heads else ""
         teams = f"{self.teams} teams of " if self.teams > 1 else ""
         return (
-            f"forward: {self.queries} queries{heads} x {self.keys} keys, "
+            f"{self.title}: {self.queries} queries{heads} x {self.keys} keys, "
             f"{teams}{self.consumers} warpgroups, {self.stages} stages"
         )
 
@@ -78,9 +79,8 @@ class QueryTiles(ForwardTiles):
     """Of the kernel that computes dQ on its own."""
 
     folds_shift: bool = False  # As the backward kernel after it does.
-
-    def __str__(self) -> str:
-        return super().__str__().replace("forward", "dQ")
+    title = "dQ"
+    value_lag = 0
 
 
 class Registers(Enum):
@@ -109,12 +109,13 @@ class BackwardTiles:
     splits: int = 1  # Tiles that divide the queries of these keys, and leave dK and dV in parts.
     stages: int = 2  # Blocks of queries in flight.
     key_slots: int = 1  # Tiles of keys and values in flight.
-    score_slots: int = 2  # Blocks of score gradients waiting for dQ.
+    score_slots: int = 2  # Blocks of scores waiting for dQ, or for the consumer that holds dK.
     # Of a 16-bit gradient, or half as many of a float32 sum. With 0, threads store gradients.
     staged_features: int = 64
     # Whether the tensor cores subtract these; see `row_terms`.
     folds_shift: bool = False
     folds_delta: bool = False
+    skips: bool = False  # A consumer lets pass the steps that only the other one's keys see.
     query_tiles: QueryTiles | None = None  # Where dQ is computed elsewhere.
 
     @property
@@ -143,10 +144,6 @@ class BackwardTiles:
     @property
     def query_shares(self) -> int:
         return CONSUMERS if self.query_lags else 1
-
-    def query_share(self, dim: int) -> int:
-        """The features of dQ that one warpgroup computes, with padding."""
-        return pl.cdiv(dim, 8) * 8 if self.query_apart else pl.cdiv(dim, 64) * 32
 
     def __str__(self) -> str:
         shape = f"{self.keys} keys x {QUERIES} queries"

@@ -75,9 +75,13 @@ class Load(NamedTuple):
 type Mover = ByCopyEngine | ByThreads
 
 
+def by_threads(geometry: Geometry) -> bool:
+    """TMA cannot split float32, and needs heads that start on 16 bytes."""
+    return geometry.dtype == jnp.float32 or bool(geometry.head_dim % 8 or geometry.value_dim % 8)
+
+
 def for_geometry(geometry: Geometry) -> Mover:
-    aligned = geometry.head_dim % 8 == geometry.value_dim % 8 == 0
-    return ByCopyEngine() if aligned and geometry.dtype != jnp.float32 else ByThreads()
+    return ByThreads() if by_threads(geometry) else ByCopyEngine()
 
 
 def prefetch(matrix: Ref, first_row: Integer, rows: int) -> None:
@@ -93,7 +97,7 @@ def landing(lengths: Array | None, copies: int) -> Any:
 
 
 class ByCopyEngine:
-    """TMA, one untiled copy a piece. Needs heads that start on 16 bytes and no conversion.
+    """TMA, one untiled copy a piece.
 
     It fills what lies past the array with zeros on the way in, and drops it on the way out.
     """

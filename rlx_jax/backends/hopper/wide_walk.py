@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import matmul, sums
-from rlx_jax.backends.hopper.backward_memory import Kernel
+from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.backward_scores import Step
 from rlx_jax.backends.hopper.persistent import Source, Tile
 from rlx_jax.backends.hopper.score_sums import ScoreSums
@@ -18,7 +18,7 @@ from rlx_jax.backends.hopper.score_sums import ScoreSums
 def sum_values(kernel: Kernel, _: Source, consumer: Array) -> None:
     shared, dim = kernel.shared, kernel.problem.geometry.value_dim
 
-    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+    def compute(tile: Tile, count: Array, steps_before: Array) -> None:
         def step(step: Array, d_value: Array) -> Array:
             block = Step.begin(kernel, tile, consumer, step, steps_before + step)
             used, factors = block.weights(block.start_products(count).wait())
@@ -33,15 +33,14 @@ def sum_values(kernel: Kernel, _: Source, consumer: Array) -> None:
         d_value = lax.fori_loop(jnp.int32(0), kernel.steps(tile), step, matmul.zeros(dim))
         shared.queue.ring.release(count)
         kernel.store_keys(d_value, tile, consumer, is_key=False)
-        return steps_before + kernel.steps(tile)
 
-    shared.score_ring.drain(shared.queue.consume(compute, jnp.int32(0)))
+    shared.score_ring.drain(kernel.consume(compute))
 
 
 def sum_keys(kernel: Kernel, _: Source, consumer: Array) -> None:
     shared, dim = kernel.shared, kernel.problem.geometry.head_dim
 
-    def compute(tile: Tile, count: Array, steps_before: Array) -> Array:
+    def compute(tile: Tile, count: Array, steps_before: Array) -> None:
         def step(step: Array, d_key: Array) -> Array:
             block = Step.begin(kernel, tile, consumer, step, steps_before + step)
             d_weights = block.start_d_weights(count).wait()
@@ -56,6 +55,5 @@ def sum_keys(kernel: Kernel, _: Source, consumer: Array) -> None:
         shared.queue.ring.release(count)
         ScoreSums(kernel, tile, consumer).close()
         kernel.store_keys(d_key, tile, consumer, is_key=True)
-        return steps_before + kernel.steps(tile)
 
-    shared.queue.consume(compute, jnp.int32(0))
+    kernel.consume(compute)

@@ -158,9 +158,9 @@ class Strip:
             conditions.append(columns < band.columns)
         if operands.mask is not None:
             conditions.append(take(operands.mask, (*self.spans, keys), self.problem.mask_rows))
-        if operands.query_segments is not None and operands.key_segments is not None:
-            query_ids = take(operands.query_segments, (self.batch, self.queries))
-            key_ids = take(operands.key_segments, (self.batch, keys))
+        if ids := operands.segments:
+            query_ids = take(ids[0], (self.batch, self.queries))
+            key_ids = take(ids[1], (self.batch, keys))
             conditions.append(query_ids[:, None, :, None] == key_ids[:, None, None, :])
         return all_of(*conditions)
 

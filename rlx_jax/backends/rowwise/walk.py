@@ -32,8 +32,7 @@ class Walk:
         if operands.query_positions is not None:
             bounds = query_bounds(problem, operands)
             self._by_bounds = bounds_blocks(bounds, key_length, tiles.queries, tiles.keys)
-        if operands.query_segments is not None and operands.key_segments is not None:
-            ids = operands.query_segments, operands.key_segments
+        if ids := operands.segments:
             self._by_segments = segment_blocks(*ids, tiles.queries, tiles.keys)
         if operands.mask is not None:
             self._by_mask = mask_blocks(operands.mask, key_length, tiles.queries, tiles.keys)
