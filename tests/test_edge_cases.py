@@ -9,7 +9,7 @@ import pytest
 import rlx_jax
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import CUDNN, HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
-from tests.support.calls import booleans, normal, random_call
+from tests.support.calls import booleans, normal, random_call, with_offsets
 
 GROUPED = {"queries": 63, "heads": 4, "kv_heads": 2}
 HUGE = {"magnitude": 1e4, "return_residual": True}
@@ -236,7 +236,4 @@ def test_keys_and_values_with_an_offset(backend, arguments):
     """The softmax's gradient cancels the offsets, and with them most bits of a rounded output."""
     if backend is CUDNN:
         pytest.skip("cuDNN's backward pass starts from the rounded output")
-    call = random_call(**arguments)
-    call.key[...] += 2
-    call.value[...] += 8
-    backend.check(call)
+    backend.check(with_offsets(random_call(**arguments)))

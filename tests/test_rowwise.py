@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import rlx_jax
+from benchmarks.harness import UNTUNED
 from rlx_jax.attention import describe_packed, describe_separate
 from rlx_jax.backends import reference, rowwise
 from rlx_jax.backends.rowwise import walk
@@ -17,7 +19,8 @@ from rlx_jax.devices import H100, Device
 from rlx_jax.layout import Layout
 from rlx_jax.problem import Result
 from tests.support.backends import XLA_ON_GPU, case, each_case
-from tests.support.calls import random_call
+from tests.support.calls import random_call, with_offsets
+from tests.support.described_gpu import compile_for_h100
 
 CPU = Device("cpu", "cpu")
 BATCH, QUERIES, KEYS, HEADS, KV_HEADS = 3, 13, 19, 6, 3
@@ -167,6 +170,7 @@ def test_bias_and_mask_rows_nested_by_vmap(small_tiles):
 @pytest.mark.parametrize(
     ("dtype", "device", "tolerance"),
     [
+        (jnp.float16, CPU, 4e-3),
         (jnp.bfloat16, H100, 4e-2),
         (jnp.float8_e4m3fn, CPU, 0.25),
         (jnp.float64, CPU, 1e-12),
@@ -197,6 +201,9 @@ def test_products_from_bfloat16_parts_are_true_float32(place):
     np.testing.assert_array_equal(actual[~finite], exact[~finite])
     size = abs(np.float64(rows)) @ abs(np.float64(columns)).mT
     assert (abs(actual[finite] - exact[finite]) <= 2**-21 * size[finite] + 2**-126).all()
+    tangent = np.full_like(rows, 1e31)
+    _, at_zero = jax.jvp(lambda rows: pair(rows, columns.clip(-1, 1)), (0 * tangent,), (tangent,))
+    assert np.isfinite(at_zero).all()
 
 
 @HERE_AND_ON_A_GPU
@@ -221,9 +228,7 @@ def test_a_shift_is_subtracted_before_products_are_rounded(place):
 )
 def test_long_rows_with_an_offset_on_a_gpu(backend, arguments):
     call = random_call(1024, batch=1, heads=2, kv_heads=1, **arguments)
-    call.key[...] += 2
-    call.value[...] += 8
-    backend.check(call)
+    backend.check(with_offsets(call))
 
 
 def test_nan_past_the_lengths_changes_nothing(small_tiles):
@@ -359,3 +364,17 @@ def tangent_of_both_passes(problem, operands):
 def test_memory_is_a_few_inputs_at_length_40000(function, megabytes):
     """One input takes 20 MB, and the scores would take 12,800."""
     assert temporary_bytes(function, 40_000) < megabytes * 10**6
+
+
+def test_long_causal_layers_keep_no_weights_on_a_gpu():
+    def temporary(layers):
+        def loss(x):
+            for _ in range(layers):
+                x = rlx_jax.dot_product_attention(x, x, x, is_causal=True, implementation="xla")
+            return jnp.square(x).sum()
+
+        x = jax.ShapeDtypeStruct((1, 8192, 8, 64), jnp.bfloat16)
+        return compile_for_h100(jax.grad(loss), x, options=UNTUNED).temporary_bytes
+
+    visible_weights = 8 * 8192**2  # Half of a square, in two bytes each.
+    assert temporary(2) - temporary(1) < visible_weights / 2

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import rlx_jax
-from tests.support.accuracy import assert_accurate
-from tests.support.calls import random_call
+from tests.support.accuracy import answers, assert_accurate
+from tests.support.calls import normal, random_call
 
 pytestmark = pytest.mark.gpu
 
@@ -97,3 +97,11 @@ def test_nothing_is_copied_around_the_kernels(shapes, options):
     made = instructions(backward, arrays, d_output)
     large = [x for x in made if x[0] not in free and x[1] >= d_output.size / 4]
     assert len(large) <= (0 if len(arrays) == 1 else 2)
+
+
+def test_a_bias_gradient_summed_over_parts_of_the_value_is_rounded_once():
+    call = random_call(200, dim=256, dtype="float32", bias=normal("QK", "bfloat16"))
+    assert any("parts of the value" in copy for copy in call.explain(device="H100").copies)
+    results = call.run("mosaic_gpu", 1)
+    rounded = answers(call)[0].arrays["d_bias"].astype(jnp.bfloat16)
+    assert np.mean(results["d_bias"][0] == rounded) > 0.95

@@ -69,7 +69,7 @@ def described_h100():
     return described_h100s(1)[0]
 
 
-def compile_for_h100(function, *args):
+def compile_for_h100(function, *args, options=None):
     """Compiles `function` for `args`, pytrees of arrays or `ShapeDtypeStruct`s."""
     jax.config.update("jax_disable_most_optimizations", False)  # Until the test ends.
     sharding = jax.NamedSharding(jax.sharding.Mesh([described_h100()], ("device",)), jax.P())
@@ -84,7 +84,7 @@ def compile_for_h100(function, *args):
         lowered = jax.jit(lambda *args: function(*args)).lower(*args)
     with tempfile.TemporaryFile("w+") as log:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"), _output_to(log):
-            compiled = lowered.compile()
+            compiled = lowered.compile(options)
         log.seek(0)
         report = log.read()
     buffers = (

@@ -1,5 +1,7 @@
 """Flash attention for Hopper GPUs, in Pallas Mosaic GPU."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import lax
 
@@ -77,14 +79,19 @@ def _reads_in_place(problem: Problem, operands: Operands) -> bool:
 def backward(
     problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
+    gradients = _backward(device, problem, operands, result, cotangent)
+    if gradients.bias is None or operands.bias is None:
+        return gradients
+    return gradients._replace(bias=gradients.bias.astype(operands.bias.dtype))
+
+
+def _backward(
+    device: Device, problem: Problem, operands: Operands, result: Result, cotangent: Result
+) -> Operands:
+    """Leaves the gradient of a bias in float32."""
     if (tiles := backward_rule.choose(problem, operands, device)) is None:
-        return value_halves.backward(
-            lambda problem, operands, *results: backward(problem, operands, device, *results),
-            problem,
-            operands,
-            result,
-            cotangent,
-        )
+        whole = partial(_backward, device)
+        return value_halves.backward(whole, problem, operands, result, cotangent)
     if isinstance(tiles, ShortTiles):
         return short_kernel.backward(problem, operands, device, cotangent, tiles)
     return backward_pass.backward(problem, operands, device, result, cotangent, tiles)

@@ -63,8 +63,8 @@ def gradients(problem: Problem, operands: Operands, passed: Passed) -> dict[str,
         found["alibi_slopes"] = read(passed.slope_sums).sum((2, 3))
     if operands.bias is not None and passed.bias_sums is not None:
         summed = read(passed.bias_sums)
-        summed = bias_gradient(problem, operands, summed) if operands.bias.shape[2] == 1 else summed
-        found["bias"] = summed.astype(operands.bias.dtype)
+        by_key = operands.bias.shape[2] == 1
+        found["bias"] = bias_gradient(problem, operands, summed) if by_key else summed
     return found
 
 

@@ -98,9 +98,7 @@ def backward(
         device.cores,
         tiles.teams,
     )
-    if sums is None or operands.bias is None:
-        return Operands(tuple(d_qkv))
-    return Operands(tuple(d_qkv), bias=jax.freeze(sums).astype(operands.bias.dtype))
+    return Operands(tuple(d_qkv), bias=None if sums is None else jax.freeze(sums))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ def backward(
     cotangent: Result,
 ) -> Operands:
     geometry = problem.geometry
+    assert geometry.value_dim > 1, "no backward tile fits"
+    on_half = jax.jit(whole, static_argnums=0)  # Equal halves are traced and compiled once.
 
     def unpack(qkv: tuple[jax.Array, ...]) -> list[jax.Array]:
         return [part.read(qkv) for part in (geometry.query, geometry.key, geometry.value)]
@@ -32,7 +34,7 @@ def backward(
         qkv = (query, key, value[..., features])
         half = replace(geometry, value_dim=qkv[2].shape[3], layout="BSHD", packed=False)
         halves.append(
-            whole(
+            on_half(
                 replace(problem, geometry=half),
                 operands._replace(qkv=qkv),
                 result._replace(

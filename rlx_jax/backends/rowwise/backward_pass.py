@@ -17,6 +17,7 @@ from rlx_jax.backends.rowwise.spans import (
     zero_unless,
 )
 from rlx_jax.backends.rowwise.tile import Strip, Tile
+from rlx_jax.backends.rowwise.tiling import may_share_weights
 from rlx_jax.backends.rowwise.walk import Walk
 from rlx_jax.core import dropout, rounding, score, softmax
 from rlx_jax.devices import Device
@@ -40,6 +41,10 @@ def backward(
     frugal: bool = False,
 ) -> Operands:
     """Differentiable in forward mode. `frugal` asks for small tiles."""
+    if not may_share_weights(problem, operands, device):
+        # With no loop around them, XLA would keep the forward pass's weights for this one.
+        qkv, cotangent = lax.optimization_barrier((operands.qkv, cotangent))
+        operands = operands._replace(qkv=qkv)
     walk = Walk(problem, operands, device, frugal)
 
     def step(strip: Strip, sums: Operands) -> Operands:

@@ -44,6 +44,7 @@ class Matmuls:
         # With the shift as more columns it is subtracted before rounding, and half the bytes move.
         rows = jnp.concatenate([rows, *_parts(self._fold(-shift))], axis=3)
         width = -(-rows.shape[3] // 64) * 64
+        # The keys' ones meet those columns, and then zeros.
         rows, per_key = _padded(rows, width, 0), _padded(per_key, width, 1)
         products = self._matmul(rows, per_key, 3, 3, self.dtype)
         return products.reshape(*per_query.shape[:3], -1).astype(shift.dtype)
@@ -103,7 +104,8 @@ def _pair_by_parts(rows: Array, columns: Array) -> Array:
     sides, lifts = [], []
     for block, order in zip((rows, columns), zip(*_PART_PAIRS, strict=True), strict=True):
         # The low part of a tiny number would underflow.
-        lift = jnp.where(abs(block).max(3, keepdims=True) < 2.0**-100, np.float32(2**26), 1)
+        largest = abs(block).max(3, keepdims=True)
+        lift = jnp.where((largest > 0) & (largest < 2.0**-100), np.float32(2**26), 1)
         parts = _parts(block * lift)
         sides.append(jnp.concatenate([parts[index] for index in order], axis=3))
         lifts.append(lift)

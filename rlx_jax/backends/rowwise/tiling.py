@@ -55,6 +55,7 @@ _ACCELERATOR = _Limits(
 )
 # For a branch that seldom runs, but whose memory and compile time are always spent.
 _FRUGAL = _Limits(elements=2**23, fewest_scores=2**22, shortest_side=256, longest_side=2048)
+_MOST_UNROLLED = 8  # Blocks of queries.
 
 
 def choose_tiles(
@@ -78,24 +79,33 @@ def choose_tiles(
     return tiles._replace(batch=batch, kv_heads=_even(geometry.num_kv_heads, heads))
 
 
+def may_share_weights(problem: Problem, operands: Operands, device: Device) -> bool:
+    """Whether they are small enough to keep from the forward pass to the backward pass."""
+    is_small = _shared_bytes(problem, operands, device) <= _ACCELERATOR.unlooped_bytes
+    return is_small or device.platform == "cpu"  # There only short rows have no loop.
+
+
 def _one_head(problem: Problem, operands: Operands, limits: _Limits) -> Tiles:
     geometry = problem.geometry
     static_band = problem.window != (None, None) and _is_static(operands)
     longest = max(geometry.query_length, geometry.key_length)
-    unrolled = static_band and longest <= limits.unrolled_length
-    rows, keys = (
-        _unrolled_sides(problem, limits) if unrolled else _looped_sides(problem, operands, limits)
-    )
-    per_query = geometry.group * (keys + geometry.head_dim + geometry.value_dim)
-    queries = _even(geometry.query_length, min(rows, limits.elements // per_query))
-    left, right = problem.window
-    slides = static_band and not unrolled and limits is not _CPU
-    if slides and left is not None and right is not None:
+
+    def within_limit(rows: int, keys: int) -> Tiles:
+        per_query = geometry.group * (keys + geometry.head_dim + geometry.value_dim)
+        queries = _even(geometry.query_length, min(rows, limits.elements // per_query))
+        return Tiles(1, 1, queries, keys)
+
+    if static_band and longest <= limits.unrolled_length:
+        tiles = within_limit(_unrolled_rows(problem, limits), geometry.key_length)
+        if divide_up(geometry.query_length, tiles.queries) <= _MOST_UNROLLED:
+            return tiles._replace(unrolled=True)
+    tiles, (left, right) = within_limit(*_looped_sides(problem, operands, limits)), problem.window
+    if static_band and limits is not _CPU and left is not None and right is not None:
         # One tile for all that the queries see: a loop over smaller ones would wait for the host.
-        seen = divide_up(max(queries + left + right, 1), 128) * 128
+        seen = divide_up(max(tiles.queries + left + right, 1), 128) * 128
         if seen < geometry.key_length and seen <= limits.longest_side:
-            return Tiles(1, 1, queries, seen, sliding=True)
-    return Tiles(1, 1, queries, keys, unrolled)
+            return tiles._replace(keys=seen, sliding=True)
+    return tiles
 
 
 def _head_count(
@@ -122,14 +132,14 @@ def _shared_bytes(problem: Problem, operands: Operands, device: Device) -> int:
     return geometry.batch * geometry.num_heads * geometry.query_length * geometry.key_length * size
 
 
-def _unrolled_sides(problem: Problem, limits: _Limits) -> tuple[int, int]:
+def _unrolled_rows(problem: Problem, limits: _Limits) -> int:
     """Four blocks skip three eighths of a causal square. More would mostly add compile time."""
     geometry, keys = problem.geometry, problem.geometry.key_length
     filling = limits.fewest_scores // (geometry.batch * geometry.num_heads * keys)
     rows = max(geometry.query_length // 4, filling, 64)
     if limits is not _CPU:  # Shorter strips would spend more on copying K and V than they skip.
         rows = max(rows, (geometry.head_dim + geometry.value_dim) // geometry.group)
-    return rows, keys
+    return rows
 
 
 def _looped_sides(problem: Problem, operands: Operands, limits: _Limits) -> tuple[int, int]:
