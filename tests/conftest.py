@@ -9,6 +9,8 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # An interpreted warpgroup that waits holds one of XLA's threads, of which there is one a core.
 os.environ.setdefault("PJRT_NPROC", "8")
+# A test's own time limit. The hub's client overflows on a timeout that stands for "never".
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 
 
 def pytest_addoption(parser):
