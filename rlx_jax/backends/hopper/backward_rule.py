@@ -109,9 +109,8 @@ def _choices_without_query(
     tiles: BackwardTiles, plain: bool, is_narrow: bool
 ) -> Iterator[BackwardTiles]:
     shapes = [tiles if plain or is_narrow else replace(tiles, registers=Registers.SHORT)]
-    shapes += [replace(tiles, registers=Registers.LEAN)] * plain + [
-        replace(tiles, keys=WARPGROUP_ROWS)
-    ]
+    shapes += [replace(tiles, registers=Registers.LEAN)] * plain
+    shapes.append(replace(tiles, keys=WARPGROUP_ROWS))
     for buffers in (((4, 2), (2, 2), (2, 1)), ((1, 1),)):
         for shape, (stages, key_slots) in itertools.product(shapes, buffers):
             shape = replace(shape, stages=stages, key_slots=key_slots)
@@ -141,9 +140,8 @@ def _resident_choices(
 def _may_be_resident(problem: Problem, device: Device) -> bool:
     geometry = problem.geometry
     # A block then runs a whole head, which pays if that is one tile or there are many heads.
-    pays = (
-        geometry.key_length <= KEYS or geometry.batch * geometry.num_kv_heads >= device.cores // 2
-    )
+    many_heads = geometry.batch * geometry.num_kv_heads >= device.cores // 2
+    pays = geometry.key_length <= KEYS or many_heads
     return pays and "scale" not in problem.gradients
 
 
