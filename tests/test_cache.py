@@ -104,6 +104,13 @@ def test_explain_says_when_pages_are_copied(dtype, copies):
     assert plan.tiles.startswith("decode") and ("pages" in str(plan.copies)) == copies
 
 
+@pytest.mark.parametrize("function", [cached_attention, explain])
+@pytest.mark.parametrize("name", ["query_offset", "key_value_seq_lengths"])
+def test_what_the_cache_knows_cannot_be_passed(function, name):
+    with pytest.raises(TypeError, match=f"{name}.*no meaning here"):
+        function(jnp.ones((1, 1, 4, 8)), KVCache.create(1, 64, 4, 8, "float32"), **{name: [3]})
+
+
 def newest_attend(query, key, value):
     """In float64, from `[S,H,D]` queries that are the last positions of one key head's `[S,D]`."""
     scores = np.float64(query).swapaxes(0, 1) @ np.float64(key).T / np.sqrt(key.shape[1])

@@ -8,8 +8,6 @@ import pytest
 
 from tests.support.processes import assert_succeed, python
 
-# The pages need NNX, which lags behind new versions of JAX. So CI runs them on its oldest.
-pytest.importorskip("flax.nnx", exc_type=ImportError)
 ROOT = Path(__file__).parents[1]
 
 
@@ -25,6 +23,8 @@ PAGES = [x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if pro
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_page_runs(page, tmp_path, monkeypatch):
     source = program(page)
+    if "nnx" in source:  # It can lag behind the newest JAX. CI runs the oldest too.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     if "jax_num_cpu_devices" in source:  # That can be set only before JAX starts.
         assert_succeed(python("-c", source))
         return

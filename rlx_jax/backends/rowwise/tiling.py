@@ -22,6 +22,13 @@ class Tiles(NamedTuple):
     # Each block of queries meets one block of keys, which moves along with a window.
     sliding: bool = False
 
+    def __str__(self) -> str:
+        walk = ", unrolled" if self.unrolled else ", sliding" if self.sliding else ""
+        return (
+            f"{self.queries} queries x {self.keys} keys, "
+            f"{self.kv_heads} key heads, batch {self.batch}{walk}"
+        )
+
 
 class _Limits(NamedTuple):
     elements: int  # Of a tile's scores and its blocks of Q, K and V together.
