@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -26,7 +25,7 @@ from rlx_jax.backends.hopper.tables import Tables
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES, BackwardTiles
 from rlx_jax.backends.hopper.transfers import Head
 from rlx_jax.core import dropout
-from rlx_jax.core.integers import Integer, divide, maximum, split
+from rlx_jax.core.integers import Integer, divide, maximum, select, split
 from rlx_jax.layout import Placement
 from rlx_jax.problem import Operands, Problem
 
@@ -146,7 +145,7 @@ class Kernel(NamedTuple):
         turned, blocks = step, tile.blocks
         if None not in self.problem.window and not self.problem.reproducible_grad:
             # Tiles that reach the last query are in step as they are.
-            early = jnp.int32(blocks.stop * group < self.head_blocks)
+            early = select(blocks.stop * group < self.head_blocks, 1, 0)
             _, turned = split(blocks.start * group * early + step, maximum(self.steps(tile), 1))
         return blocks.stop * group - 1 - turned
 

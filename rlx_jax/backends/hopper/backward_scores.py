@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from rlx_jax.backends.hopper import buffers, intrinsics, matmul, swizzled
 from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.backward_memory import keeps_slope
+from rlx_jax.backends.hopper.branches import cond
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
@@ -122,7 +123,7 @@ class Step:
                 values -= self._term(SHIFT) * (1 / (logits.unit * softmax.LOG2_E))
             return values
 
-        return logits._replace(values=lax.cond(self.has_offset, subtract, lambda: logits.values))
+        return logits._replace(values=cond(self.has_offset, subtract, lambda: logits.values))
 
     def _bias(self) -> Array | None:
         if self.kernel.shared.bias is None:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, intrinsics, matmul, query_sums
 from rlx_jax.backends.hopper.backward_block import Kernel
 from rlx_jax.backends.hopper.backward_scores import Step
+from rlx_jax.backends.hopper.branches import cond, when
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import WARPGROUP_ROWS
 from rlx_jax.backends.hopper.matmul import Matrix, Pending
@@ -54,7 +54,7 @@ class Walk:
         zeros = tuple(matmul.zeros(matrix.features) for matrix in kernel.streamed(0))
         d_key, d_value = lax.fori_loop(jnp.int32(0), steps, self._step_if_seen(), zeros)
         if kernel.tiles.query_lags:
-            pl.when(steps > 0)(lambda: self._add_to_query(steps - 1))
+            when(steps > 0)(lambda: self._add_to_query(steps - 1))
         kernel.shared.queue.ring.release(self.tiles_before)
         ScoreSums(kernel, self.tile, self.consumer).close()
         kernel.store_keys(d_key, self.tile, self.consumer, is_key=True)
@@ -79,7 +79,7 @@ class Walk:
         def step_if_seen(step: Array, totals: Totals) -> Totals:
             block = kernel.place(tile, kernel.number(tile, step)).block
             seen = (own.start <= block) & (block < own.stop)
-            return lax.cond(seen, self._step, let_pass, step, totals)
+            return cond(seen, self._step, let_pass, step, totals)
 
         return step_if_seen
 
@@ -92,7 +92,7 @@ class Walk:
         totals = multiply(step, weights, score_gradient, key, value)
         ring.release(self.steps_before + step)
         if tiles.query_lags and not tiles.overlaps_query:
-            pl.when(step > 0)(lambda: self._add_to_query(step - 1))
+            when(step > 0)(lambda: self._add_to_query(step - 1))
         return totals
 
     def _weights(self, block: Step) -> tuple[Planes, ScoreGradient]:
@@ -140,7 +140,7 @@ class Walk:
         pending_value = value.start(weights)
         d_scores = score_gradient(1)
 
-        @pl.when(step > 0)
+        @when(step > 0)
         def _() -> None:
             ring.wait(previous)
 
@@ -151,7 +151,7 @@ class Walk:
         self._publish(step, d_scores)
         d_query = pending_query.wait(later=1)
         ring.release(previous)
-        pl.when(step > 0)(lambda: self._query_sums.add(step - 1, d_query))
+        when(step > 0)(lambda: self._query_sums.add(step - 1, d_query))
         return pending_key.wait(), pending_value.wait()
 
     def _publish(self, step: Array, d_scores: Planes) -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import intrinsics
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.core.integers import Integer
 
@@ -28,7 +28,7 @@ class Chain(NamedTuple):
     previous: Array  # Negative for the first.
 
     def advance(self, awaited: Integer, finished: Integer) -> None:
-        @pl.when(self.previous >= 0)
+        @when(self.previous >= 0)
         def _() -> None:
             intrinsics.await_count(self.progress.at[self.previous], jnp.int32(awaited))
 

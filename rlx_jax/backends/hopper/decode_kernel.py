@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, by_queries, guarded
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.forward_walk import Walk
 from rlx_jax.backends.hopper.intrinsics import ROWS, STRIP, TILE, Ref
 from rlx_jax.backends.hopper.key_stream import KeyStream
@@ -79,7 +80,7 @@ class _Kernel(by_queries.Kernel[DecodeTiles, None, Partial]):
             place = (batch, head, query_block * self.tiles.queries)
             scores = Scores(problem, self.operands, *place, self.tiles.keys, band, members=members)
             walk = Walk(shared, Turns(None, consumer), scores, queries, keys, count, steps_before)
-            pl.when(keys.steps > 0)(lambda: self._load_queries(scores, queries))
+            when(keys.steps > 0)(lambda: self._load_queries(scores, queries))
             targets = (None if x is None else x.at[*tile.rows, :, tile.split] for x in self.outputs)
             self._store(Partial(*targets), scores, *walk.run())
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import buffers, matmul, online
+from rlx_jax.backends.hopper.branches import cond, when
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.forward_memory import Shared
 from rlx_jax.backends.hopper.intrinsics import Ref
@@ -37,7 +37,7 @@ class Walk:
 
     def run(self) -> tuple[Array, RowStatistics]:
         """The unnormalised output, and the statistics of its rows."""
-        output, seen = lax.cond(self.keys.steps > 0, self._visit, self._skip)
+        output, seen = cond(self.keys.steps > 0, self._visit, self._skip)
         return output, online.close(seen)
 
     def _visit(self) -> tuple[Array, RowStatistics]:
@@ -89,7 +89,7 @@ class Walk:
         seen, weights, shrink = online.absorb(seen, logits, first=isinstance(step, int))
         seen, weights = lax.optimization_barrier((seen, weights))
 
-        @pl.when(step + 1 < self.keys.steps)
+        @when(step + 1 < self.keys.steps)
         def _() -> None:
             self.shared.key_ring.wait(count + 1)
 

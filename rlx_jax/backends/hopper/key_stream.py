@@ -6,6 +6,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import bias, intrinsics, transfers
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.forward_memory import Shared, run_length
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
@@ -58,10 +59,10 @@ class KeyStream:
 
         @pl.loop(0, steps + lag)
         def _(step: Array) -> None:
-            pl.when(step < steps)(lambda: load(step, *keys))
+            when(step < steps)(lambda: load(step, *keys))
             if shared.bias is not None:
-                pl.when(step < steps)(lambda: self._load_bias(step, loaded + step))
-            pl.when(step >= lag)(lambda: load(step - lag, *values))
+                when(step < steps)(lambda: self._load_bias(step, loaded + step))
+            when(step >= lag)(lambda: load(step - lag, *values))
 
         return loaded + steps
 

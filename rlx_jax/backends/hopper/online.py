@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import intrinsics
+from rlx_jax.backends.hopper.branches import cond
 from rlx_jax.backends.hopper.intrinsics import ROWS, STRIP, TILE, WARPGROUP_ROWS, fold
 from rlx_jax.core import softmax
 from rlx_jax.core.score import Logits
@@ -28,9 +29,7 @@ class Shrink(NamedTuple):
     factor: Array
 
     def __call__(self, output: Array) -> Array:
-        return lax.cond(
-            self.needed, lambda: output * spread(self.factor, output.shape), lambda: output
-        )
+        return cond(self.needed, lambda: output * spread(self.factor, output.shape), lambda: output)
 
 
 def is_large(maximum: Array, unit: float) -> Array:
@@ -65,9 +64,7 @@ def absorb(seen: RowStatistics, logits: Logits, first: bool) -> tuple[RowStatist
             offset = jnp.where(large, maximum, jnp.zeros_like(maximum))
             return values - spread(offset, values.shape), maximum - offset
 
-        lowered, base = lax.cond(
-            intrinsics.any_in_warp(large, ROWS), lower, lambda: (values, maximum)
-        )
+        lowered, base = cond(intrinsics.any_in_warp(large, ROWS), lower, lambda: (values, maximum))
         return (
             RowStatistics(maximum, seen.total * spread(shrink, seen.total.shape)),
             lowered,
@@ -82,7 +79,7 @@ def absorb(seen: RowStatistics, logits: Logits, first: bool) -> tuple[RowStatist
         raises, (seen, values, base, shrink) = jnp.bool(True), raise_maximum()
     else:
         raises = intrinsics.any_in_warp(own_maxima >= spread(limit(), own_maxima.shape), TILE)
-        seen, values, base, shrink = lax.cond(raises, raise_maximum, keep_maximum)
+        seen, values, base, shrink = cond(raises, raise_maximum, keep_maximum)
     weights = jnp.exp2(values * factor - spread(base * factor, values.shape))
     return seen._replace(total=seen.total + fold(jnp.add, weights)), weights, Shrink(raises, shrink)
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import intrinsics
+from rlx_jax.backends.hopper.branches import cond
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.rings import Ring
@@ -77,7 +78,7 @@ class Source(NamedTuple):
 
         if order.run == 1:
             return next_run()
-        return lax.cond(within == order.run - 1, next_run, lambda: index + 1)
+        return cond(within == order.run - 1, next_run, lambda: index + 1)
 
 
 class Queue(NamedTuple):
@@ -121,7 +122,7 @@ class Queue(NamedTuple):
                 self.tiles[slot, field] = jnp.int32(value)
             arrive(slot, 1)
             empty = tile.blocks.start == tile.blocks.stop
-            lax.cond(empty, lambda: arrive(slot, copies), lambda: load_rows(tile, slot))
+            cond(empty, lambda: arrive(slot, copies), lambda: load_rows(tile, slot))
             loaded = stream(tile, loaded)
             return source.after(index, mailbox), count + 1, loaded
 
@@ -232,7 +233,7 @@ def _play_own(
         return play(role)
     following = first + role.warpgroups
     play_another = partial(_play_own, others, warpgroup, play, following)
-    return lax.cond(warpgroup < following, lambda: play(role), play_another)
+    return cond(warpgroup < following, lambda: play(role), play_another)
 
 
 def _repeated(times: int, kind: Any) -> Any:

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from rlx_jax.backends.hopper import matmul, sums
 from rlx_jax.backends.hopper.backward_block import Kernel
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.scores import scale_of
@@ -66,7 +67,7 @@ class InFloat32(QuerySums):
             return sums.add(target, self.share * width, d_query, staging)
         for share, first in enumerate(range(0, columns, width)):  # The last share is padded.
             add = partial(sums.add, target, first, d_query[:, : columns - first], staging)
-            pl.when(self.share == share)(add)
+            when(self.share == share)(add)
 
 
 class Whole(QuerySums):
@@ -82,7 +83,7 @@ class OnChip(QuerySums):
     def open(self) -> None:
         zeros = matmul.zeros(self.kernel.problem.geometry.head_dim)
 
-        @pl.when(self.tile.row_block == 0)
+        @when(self.tile.row_block == 0)
         def _() -> None:
             pl.loop(0, self.kernel.head_blocks)(
                 lambda number: sums.write(self._sums(number), zeros)
@@ -99,7 +100,7 @@ class OnChip(QuerySums):
             self._store(number, sums.load(self._sums(number)))
 
         last = self.tile.row_block == self.kernel.order.row_blocks - 1
-        pl.when(last)(lambda: pl.loop(0, self.kernel.head_blocks)(store))
+        when(last)(lambda: pl.loop(0, self.kernel.head_blocks)(store))
 
     def _sums(self, number: Array) -> Ref:
         assert self.kernel.shared.query_sums is not None

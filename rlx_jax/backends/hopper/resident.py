@@ -7,6 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import intrinsics, row_terms
 from rlx_jax.backends.hopper.backward_block import Kernel
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.persistent import Tile
 from rlx_jax.backends.hopper.tiles import CONSUMERS, QUERIES
 from rlx_jax.core.integers import Integer, divide_up
@@ -18,7 +19,7 @@ def prefetch(kernel: Kernel, tile: Tile) -> None:
     saved, pairs = kernel.passed.saved, divide_up(_blocks(kernel, tile), 2)
     assert saved is not None
 
-    @pl.when(tile.row_block == 0)
+    @when(tile.row_block == 0)
     def _() -> None:
         @pl.loop(jnp.int32(0), pairs * kernel.problem.geometry.group)
         def _(number: Array) -> None:
@@ -42,7 +43,7 @@ def write_row_terms(kernel: Kernel, tile: Tile, consumer: Array) -> None:
         folded = terms.folded(problem, kernel.tiles.folds_shift)
         row_terms.write_shared(*folded, shared.row_terms.at[number], shared.row_parts.at[number])
 
-    @pl.when(tile.row_block == 0)
+    @when(tile.row_block == 0)
     def _() -> None:
         meet()  # The other consumer may still be reading the terms of the head before.
         own = divide_up(_blocks(kernel, tile) * problem.geometry.group - consumer, CONSUMERS)

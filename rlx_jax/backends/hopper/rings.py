@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.core.integers import maximum
 
@@ -39,7 +40,7 @@ class Ring(NamedTuple):
     def acquire(self, count: Array) -> Array:
         """The producer waits for a free slot."""
         slot = self.slot(count)
-        pl.when(count >= self.slots)(lambda: self._wait_consumed(slot))
+        when(count >= self.slots)(lambda: self._wait_consumed(slot))
         return slot
 
     def wait(self, count: Array) -> Array:
@@ -68,7 +69,7 @@ class Turns(NamedTuple):
 
     def open(self) -> None:
         if self.barriers is not None:
-            pl.when(self.consumer == self.barriers.shape[0] - 1)(self.hand_on)
+            when(self.consumer == self.barriers.shape[0] - 1)(self.hand_on)
 
     def wait(self) -> None:
         if self.barriers is not None:
@@ -82,4 +83,4 @@ class Turns(NamedTuple):
 
     def close(self) -> None:
         if self.barriers is not None:
-            pl.when(self.consumer == 0)(self.wait)
+            when(self.consumer == 0)(self.wait)

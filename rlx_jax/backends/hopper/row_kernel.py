@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import persistent, row_terms, sums
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.row_terms import Saved, StoredTerms
 from rlx_jax.backends.hopper.tiles import QUERIES, BackwardTiles, Sums
@@ -30,7 +31,7 @@ def prepare(problem: Problem, operands: Operands, tiles: BackwardTiles, saved: S
         batch, block = split(rest, blocks)
         place = (batch, head, block)
 
-        @pl.when(jnp.int32(block * QUERIES) < visible_band(problem, refs, batch).rows)
+        @when(jnp.int32(block * QUERIES) < visible_band(problem, refs, batch).rows)
         def _() -> None:
             terms = row_terms.compute(problem, refs, saved, place)
             prepared.terms.write(problem, tiles.folds_shift, place, terms)

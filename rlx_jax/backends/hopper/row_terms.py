@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, matmul, swizzled, transfers
+from rlx_jax.backends.hopper.branches import when
 from rlx_jax.backends.hopper.buffers import Planes
 from rlx_jax.backends.hopper.intrinsics import ROWS, RUNS, STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.backends.hopper.online import is_large
@@ -99,7 +100,7 @@ class StoredTerms(NamedTuple):
         (batch, head, block), (terms, parts) = place, terms.folded(problem, folds_shift)
         blocks = pl.cdiv(problem.geometry.query_length, QUERIES)
 
-        @pl.when(jnp.int32(block) < blocks)
+        @when(jnp.int32(block) < blocks)
         def _() -> None:
             for array, rows in zip(self, (terms, parts), strict=True):
                 count = array.shape[2] // blocks

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import guarded
+from rlx_jax.backends.hopper.branches import cond
 from rlx_jax.backends.hopper.intrinsics import COLUMNS, ROWS, STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core import dropout, score
-from rlx_jax.core.integers import Integer, minimum
+from rlx_jax.core.integers import Integer, divide, minimum, split
 from rlx_jax.core.mask import Band, Interval, query_offset, visible_band
 from rlx_jax.core.schedule import Blocks, band_blocks, rising_blocks
 from rlx_jax.core.softmax import spread
@@ -65,11 +66,12 @@ class Axis(NamedTuple):
 
     @property
     def indices(self) -> Array:
-        return self.first + (self._places if self.members == 1 else self._places // self.members)
+        places = self._places
+        return self.first + (places if self.members == 1 else divide(places, self.members))
 
     @property
     def member(self) -> Array:
-        return self._places - self._places // self.members * self.members
+        return split(self._places, self.members)[1]
 
     def load(self, ref: Ref) -> Array:
         """From an array with one value for each index."""
@@ -156,7 +158,7 @@ class Scores:
             return adjust(logits).masked(self._visible(block)).values
 
         return logits._replace(
-            values=mask() if full is None else lax.cond(full, lambda: logits.values, mask)
+            values=mask() if full is None else cond(full, lambda: logits.values, mask)
         )
 
     def kept(self, block: Array) -> Array | None:

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import (
@@ -26,6 +25,7 @@ from rlx_jax.backends.hopper import (
     tables,
     transfers,
 )
+from rlx_jax.backends.hopper.branches import cond, when
 from rlx_jax.backends.hopper.intrinsics import ROWS, TILE, WARPGROUP_ROWS, Ref, fold
 from rlx_jax.backends.hopper.matmul import Matrix
 from rlx_jax.backends.hopper.order import short_order
@@ -194,10 +194,8 @@ class _Kernel:
     def _add(self, total: BiasSum, tile: Tile, d_logits: Array) -> BiasSum:
         row, head = map(jnp.int32, bias.plane(self.problem, self.operands, tile.batch, tile.head))
         moved_on = (row != total.row) | (head != total.head)
-        pl.when(moved_on)(lambda: self._flush(total))
-        return BiasSum(
-            lax.cond(moved_on, lambda: d_logits, lambda: total.values + d_logits), row, head
-        )
+        when(moved_on)(lambda: self._flush(total))
+        return BiasSum(cond(moved_on, lambda: d_logits, lambda: total.values + d_logits), row, head)
 
     def _flush(self, total: BiasSum) -> None:
         assert self.bias_sums is not None

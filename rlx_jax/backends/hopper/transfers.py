@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, swizzled
+from rlx_jax.backends.hopper.branches import cond
 from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref
-from rlx_jax.core.integers import Integer, clamp, divide, maximum, minimum, split
+from rlx_jax.core.integers import Integer, clamp, divide, maximum, minimum, select, split
 from rlx_jax.layout import Geometry, Placement, block_slices, block_spec
 
 
@@ -61,7 +62,7 @@ class Head(NamedTuple):
         if table is not None:
             entry, stored = split(row, self.placement.length)
             batch = clamp(table[minimum(entry, table.shape[0] - 1)], 0, self.placement.batch - 1)
-        stored += jnp.int32(row >= length) * (pl.cdiv(self.placement.length, run) * run)
+        stored += select(row >= length, pl.cdiv(self.placement.length, run) * run, 0)
         return self._replace(batch=batch, runs=None), stored
 
 
@@ -127,7 +128,7 @@ class ByCopyEngine:
             copies = runs * self.arrivals(*(load.block for load in loads))
             pl.loop(0, copies, unroll=copies <= 16)(lambda _: plgpu.barrier_arrive(produced))
 
-        return lax.cond(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
+        return cond(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
 
     def start(self, loads: Sequence[Load], barrier: Ref) -> None:
         for load in loads:
