@@ -19,5 +19,10 @@ def cond(condition: Any, if_true: Callable, if_false: Callable, *operands: Any) 
     return lax.switch(select(condition, 1, 0), (if_false, if_true), *operands)
 
 
+def either(condition: Any, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+    """`cond` with no results. A first branch that is never taken is the one lowered twice."""
+    lax.switch(select(condition, 2, 1), (lambda: None, if_false, if_true))
+
+
 def when(condition: Any) -> Callable[[Callable[[], None]], None]:
     return lambda action: cond(condition, action, lambda: None)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import intrinsics
-from rlx_jax.backends.hopper.branches import cond
+from rlx_jax.backends.hopper.branches import cond, either
 from rlx_jax.backends.hopper.intrinsics import Ref
 from rlx_jax.backends.hopper.order import TileOrder
 from rlx_jax.backends.hopper.rings import Ring
@@ -122,7 +122,7 @@ class Queue(NamedTuple):
                 self.tiles[slot, field] = jnp.int32(value)
             arrive(slot, 1)
             empty = tile.blocks.start == tile.blocks.stop
-            cond(empty, lambda: arrive(slot, copies), lambda: load_rows(tile, slot))
+            either(empty, lambda: arrive(slot, copies), lambda: load_rows(tile, slot))
             loaded = stream(tile, loaded)
             return source.after(index, mailbox), count + 1, loaded
 
@@ -233,7 +233,7 @@ def _play_own(
         return play(role)
     following = first + role.warpgroups
     play_another = partial(_play_own, others, warpgroup, play, following)
-    return cond(warpgroup < following, lambda: play(role), play_another)
+    return either(warpgroup < following, lambda: play(role), play_another)
 
 
 def _repeated(times: int, kind: Any) -> Any:

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rlx_jax.backends.hopper import buffers, guarded, intrinsics, swizzled
-from rlx_jax.backends.hopper.branches import cond
+from rlx_jax.backends.hopper.branches import either
 from rlx_jax.backends.hopper.intrinsics import STRIP, TILE, WARPGROUP_ROWS, Ref
 from rlx_jax.core.integers import Integer, clamp, divide, maximum, minimum, select, split
 from rlx_jax.layout import Geometry, Placement, block_slices, block_spec
@@ -128,7 +128,7 @@ class ByCopyEngine:
             copies = runs * self.arrivals(*(load.block for load in loads))
             pl.loop(0, copies, unroll=copies <= 16)(lambda _: plgpu.barrier_arrive(produced))
 
-        return cond(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
+        return either(valid_rows < rows, load_and_clear, lambda: self.start(loads, produced))
 
     def start(self, loads: Sequence[Load], barrier: Ref) -> None:
         for load in loads:
