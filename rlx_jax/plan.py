@@ -13,7 +13,7 @@ from rlx_jax.cache.attention import describe_cached
 from rlx_jax.cache.base import Cache
 from rlx_jax.devices import Device
 from rlx_jax.layout import Geometry
-from rlx_jax.options import CachedOptions, Options
+from rlx_jax.options import Options
 from rlx_jax.problem import Operands, Problem
 
 
@@ -74,7 +74,6 @@ def explain(
         raise ValueError(
             "pass query, key and value, query and a cache, or one packed array and any num_kv_heads"
         )
-    arguments.check_names(options, CachedOptions if cached else Options)
     settled = arguments.before_tracing(options)
     leaves, tree = jax.tree.flatten((query, key, value, bias, mask, settled))
     abstract = {

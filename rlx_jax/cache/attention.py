@@ -42,7 +42,6 @@ def cached_attention(
         The output, or `(output, residual)`. Padding gives zeros, and a sequence that has
         overflowed gives NaN.
     """
-    arguments.check_names(options, CachedOptions)
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be a KVCache or a PagedKVCache, got {type(cache).__name__}")
     return run_compiled(_attend, (query, cache, bias, mask), (), options)
@@ -65,6 +64,7 @@ def describe_cached(
     query: Array, cache: Cache, bias: Any, mask: Any, options: Options
 ) -> tuple[Call, Callable[[Array], Array]]:
     """The call in `[B,S,H,D]`, and what gives its output the query's storage."""
+    arguments.check_names(options, CachedOptions)
     options = {"is_causal": True, **options}
     layout, num_heads = options.pop("layout", None), options.pop("num_heads", None)
     query, restore = as_batch_sequence_heads(jnp.asarray(query), layout, num_heads)
