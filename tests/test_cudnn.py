@@ -16,7 +16,7 @@ import rlx_jax
 from rlx_jax import devices
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import CUDNN
-from tests.support.calls import booleans, normal, random_call
+from tests.support.calls import booleans, normal, random_call, with_offsets
 
 A100 = devices.Device.describe("A100")
 SMALL = {"queries": 13, "heads": 4, "kv_heads": 2, "dim": 16}
@@ -129,6 +129,40 @@ def test_both_passes_through_the_binding(as_a100, case):
     assert_accurate(call.run(None), call)
 
 
+LONGER = SMALL | {"queries": 200}
+WITH_OFFSETS = {
+    "packed, sinks": LONGER | {"storage": "packed grouped", "dim": 12, "sinks": normal("H")},
+    "lengths": LONGER
+    | {
+        "storage": "BHSD",
+        "dtype": "float16",
+        "is_causal": True,
+        "query_seq_lengths": [0, 150],
+        "key_value_seq_lengths": [200, 99],
+    },
+    "a mask with empty rows": LONGER | {"mask": booleans("B1QK"), "is_causal": True},
+    "bias": LONGER | {"bias": normal("HQK", "bfloat16")},
+    "the residual's gradient": LONGER | {"return_residual": True},
+}
+
+
+@pytest.mark.parametrize("case", WITH_OFFSETS)
+def test_keys_and_values_with_an_offset(as_a100, case):
+    call = with_offsets(random_call(**WITH_OFFSETS[case]))
+    for row, length in enumerate(WITH_OFFSETS[case].get("key_value_seq_lengths", [])):
+        call.value[row, length:] = np.inf
+    assert call.explain(device="A100").implementation == "cudnn"
+    assert_accurate(call.run(None), call)
+
+
+def test_an_offset_whose_removal_would_overflow(as_a100):
+    call = random_call(**LONGER, dtype="float16")
+    call.value[:] += 30_000
+    call.value[:, 7] = -60_000
+    call.d_output[:] /= 256
+    assert_accurate(call.run(None), call)
+
+
 def test_vmap_and_second_derivatives(as_a100):
     x = np.random.default_rng(0).normal(size=(3, 2, 6, 2, 8)).astype(np.float16)
 
@@ -171,10 +205,11 @@ def test_lowers_to_both_kernels(as_a100):
 
 
 @pytest.mark.gpu
-def test_training_runs_each_kernel_once():
+def test_training_repeats_no_kernel_for_nothing():
+    """Both passes, and both again in the branch for values with an offset."""
     function, arguments = random_call().function("cudnn")
     program = jax.jit(function).lower(*arguments).compile().as_text()
-    assert program.count('custom_call_target="__cudnn$fmha') == 2
+    assert program.count('custom_call_target="__cudnn$fmha') == 4
 
 
 HIDDEN_ROWS = np.isin(np.arange(200), [0, 64, 199])[:, None].repeat(200, axis=1)
@@ -204,3 +239,9 @@ def test_low_float16_scores(keys):
     call.query += 2
     call.key -= 2
     CUDNN.check(call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", WITH_OFFSETS)
+def test_offsets_on_hardware(case):
+    CUDNN.check(with_offsets(random_call(**WITH_OFFSETS[case])))

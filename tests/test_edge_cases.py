@@ -8,7 +8,7 @@ import pytest
 
 import rlx_jax
 from tests.support.accuracy import assert_accurate
-from tests.support.backends import CUDNN, HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
+from tests.support.backends import HOPPER, INTERPRETER, TILED, USUAL, case, each_case, on
 from tests.support.calls import booleans, normal, random_call, with_offsets
 
 GROUPED = {"queries": 63, "heads": 4, "kv_heads": 2}
@@ -234,6 +234,4 @@ def test_a_mask_is_never_expanded(shape):
 )
 def test_keys_and_values_with_an_offset(backend, arguments):
     """The softmax's gradient cancels the offsets, and with them most bits of a rounded output."""
-    if backend is CUDNN:
-        pytest.skip("cuDNN's backward pass starts from the rounded output")
     backend.check(with_offsets(random_call(**arguments)))

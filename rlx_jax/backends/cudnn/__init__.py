@@ -10,11 +10,13 @@ from jax import Array, lax
 
 from rlx_jax.backends import rowwise
 from rlx_jax.backends.contract import Strategy
+from rlx_jax.backends.cudnn import centring
 from rlx_jax.backends.cudnn.binding import HIDDEN, Binding, has_lengths, head_size, on_one_device
 from rlx_jax.backends.cudnn.limits import refusal as refusal
-from rlx_jax.core import softmax
+from rlx_jax.core import rounding, softmax
 from rlx_jax.core.score import pending_unit
 from rlx_jax.devices import Device
+from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -49,12 +51,15 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     if operands.mask is not None or has_lengths(operands):
         output = jnp.where(empty.swapaxes(1, 2)[..., None], 0, output)
     statistics = jnp.stack([seen.maximum, jnp.where(empty, jnp.inf, log2_total)], axis=2)
-    output = call.store(output)
+    output = reordered(problem.geometry.layout, output)
+    remainder = jnp.zeros_like(output, jnp.int8)  # cuDNN keeps none, but a sink rounds again.
+    if sink is not None:
+        remainder = rounding.remainder(output, problem.geometry.dtype)
     result = Result(
-        output,
+        output.astype(problem.geometry.dtype),
         residual.swapaxes(1, 2) if problem.return_residual else None,
         statistics if problem.return_statistics else None,
-        jnp.zeros_like(output, jnp.int8) if problem.return_remainder else None,  # cuDNN keeps none.
+        remainder if problem.return_remainder else None,
     )
     if operands.bias is None:
         return result
@@ -70,20 +75,25 @@ def backward(
     maximum, log2_total = result.statistics[:, :, 0], result.statistics[:, :, 1]
     residual = maximum * pending_unit(problem, operands) + log2_total / softmax.LOG2_E
     residual = jnp.where(log2_total == jnp.inf, 0, residual)
-    bias = operands.bias if "bias" in problem.gradients else None
-
-    def from_residual() -> Operands:
-        # cuDNN takes no cotangent of the residual, and gets a float32 bias's gradient wrong.
-        if cotangent.residual is not None or (bias is not None and bias.dtype == jnp.float32):
-            return rowwise.backward(problem, operands, device, result, cotangent)
-        call = Binding(problem, operands)
-        return on_one_device(Binding.backward, call, result.output, residual, cotangent.output)
+    share = jnp.exp2(-log2_total).swapaxes(1, 2)[..., None]
+    offset = centring.value_offset(problem.geometry, result.output, share)
+    is_moderate = _is_moderate(problem, residual) & centring.is_removable(offset)
+    has_offset = offset.any()
 
     def afresh() -> Operands:
         saved = rowwise.forward(problem, operands, device, frugal=True)
         return rowwise.backward(problem, operands, device, saved, cotangent, frugal=True)
 
-    return lax.cond(_is_moderate(problem, residual), from_residual, afresh)
+    # cuDNN takes no cotangent of the residual, and gets a float32 bias's gradient wrong.
+    bias = operands.bias if "bias" in problem.gradients else None
+    if cotangent.residual is not None or (bias is not None and bias.dtype == jnp.float32):
+        by_rows = partial(rowwise.backward, problem, operands, device, result, cotangent)
+        return lax.cond(is_moderate & ~has_offset, by_rows, afresh)
+
+    call, rows = Binding(problem, operands), (residual, cotangent.output)
+    plain = partial(on_one_device, Binding.backward, call, result.output, *rows)
+    centred = partial(on_one_device, centring.backward, call, offset, share, *rows)
+    return lax.switch(jnp.where(is_moderate, has_offset, 2), (plain, centred, afresh))
 
 
 def _is_moderate(problem: Problem, residual: Array) -> Array:

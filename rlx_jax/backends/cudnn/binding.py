@@ -44,6 +44,7 @@ class Binding:
 
     problem: Problem = field(metadata={"static": True})
     operands: Operands
+    value_offset: Array | None = None  # Subtracted from V; see `centring`.
 
     @property
     def band(self) -> Band:
@@ -126,8 +127,10 @@ class Binding:
         attend = partial(jax.nn.dot_product_attention, mask=mask, implementation="cudnn", **options)
         query = self.load(geometry.query.read(operands.qkv), self.rows)
         key = self.load(geometry.key.read(operands.qkv), columns)
-        value = self.load(geometry.value.read(operands.qkv), columns)
-        return jax.vjp(attend, query, key, value, bias)
+        value = geometry.value.read(operands.qkv)
+        if self.value_offset is not None:
+            value -= self.value_offset
+        return jax.vjp(attend, query, key, self.load(value, columns), bias)
 
 
 def _is_residual(saved: Array) -> bool:
