@@ -342,6 +342,26 @@ def test_two_backward_kernels_conform(backend, arguments):
     backend.check(call)
 
 
+ONE_WAVE = {"batch": 4, "heads": 16, "queries": 250, "dim": 128}
+IN_TURNS = {
+    "lengths": ONE_WAVE
+    | {"query_seq_lengths": [250, 0, 40, 130], "key_value_seq_lengths": [1, 250, 0, 200]},
+    "causal, grouped": ONE_WAVE | {"kv_heads": 4, "is_causal": True},
+    "float32, segments": ONE_WAVE | {"dim": 64, "dtype": "float32", "segment_ids": segments(3)},
+    "window, bias": ONE_WAVE
+    | {"dim": 64, "local_window_size": (150, 5), "bias": normal("HQK", "bfloat16")},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", IN_TURNS)
+def test_two_consumers_in_turns_conform(name):
+    """Only a call with one tile for each SM gets them, so the batch is not repeated."""
+    call = random_call(**IN_TURNS[name])
+    assert " 2 warpgroups in turns" in call.explain(device="H100").tiles
+    HOPPER.check(call, repeats=1)
+
+
 @each_case(SHAPES | STORAGE | DTYPES | OPTIONS)
 def test_conforms(backend, arguments):
     backend.check(random_call(**arguments))

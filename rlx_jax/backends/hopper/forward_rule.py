@@ -15,6 +15,7 @@ from rlx_jax.devices import Device
 from rlx_jax.problem import Operands, Problem
 
 _FEW_QUERIES = 256
+_FEW_STEPS = 4
 # How full a cache is taken to be, so that its tiles do not follow its unused capacity.
 _USUAL_KEYS = 2048
 _USUAL_SEGMENT = 512
@@ -31,6 +32,10 @@ def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles
     shapes = [*_shapes(problem), *_decode_shapes(problem, operands, device)]
     tiles = _fastest(problem, operands, device, shapes)
     assert tiles is not None
+    if (tiles.teams, tiles.consumers) == (1, 2) and _count(problem, tiles) <= device.cores:
+        # Two consumers drift out of step by themselves, but not within one short tile.
+        in_turns = replace(tiles, take_turns=average_steps(problem, operands, tiles) <= _FEW_STEPS)
+        return in_turns if budget.of(problem, operands, in_turns).fits else tiles
     return tiles
 
 

@@ -40,9 +40,10 @@ class ForwardTiles:
     def __str__(self) -> str:
         heads = f" of {self.consumers} heads" if self.across_heads else ""
         teams = f"{self.teams} teams of " if self.teams > 1 else ""
+        turns = " in turns" if self.take_turns else ""
         return (
             f"{self.title}: {self.queries} queries{heads} x {self.keys} keys, "
-            f"{teams}{self.consumers} warpgroups, {self.stages} stages"
+            f"{teams}{self.consumers} warpgroups{turns}, {self.stages} stages"
         )
 
 
