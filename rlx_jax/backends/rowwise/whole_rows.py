@@ -17,8 +17,9 @@ from rlx_jax.problem import Operands, Problem
 def suits(problem: Problem, operands: Operands, device: Device) -> bool:
     """Gradients other than those of Q, K and V need weights that have not been rounded."""
     needs_statistics = problem.return_residual or operands.sinks is not None
-    # In float64 the one pass is slower than two, and under a mask several times slower.
-    is_faster = device.platform != "cpu" and problem.geometry.dtype != jnp.float64
+    # In float64 the one pass is slower than two on long rows, and several times so under a mask.
+    is_short = problem.geometry.key_length <= 1024 and not _has_more_than_qkv(operands)
+    is_faster = device.platform != "cpu" and (problem.geometry.dtype != jnp.float64 or is_short)
     return is_faster and not needs_statistics and problem.gradients <= {"qkv"}
 
 
@@ -34,4 +35,8 @@ def normalise(logits: Logits) -> tuple[softmax.RowStatistics, Array]:
 
 def may_have_empty_rows(problem: Problem, operands: Operands) -> bool:
     """Any array beside Q, K and V may hide keys."""
-    return any(array is not None for array in operands[1:]) or has_empty_rows(problem)
+    return _has_more_than_qkv(operands) or has_empty_rows(problem)
+
+
+def _has_more_than_qkv(operands: Operands) -> bool:
+    return any(array is not None for array in operands[1:])
