@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 import rlx_jax
 from rlx_jax import devices
-from tests.support.accuracy import assert_accurate
+from tests.support.accuracy import answers, assert_accurate
 from tests.support.backends import CUDNN
 from tests.support.calls import booleans, normal, random_call, with_offsets
 
@@ -244,4 +244,10 @@ def test_low_float16_scores(keys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", WITH_OFFSETS)
 def test_offsets_on_hardware(case):
-    CUDNN.check(with_offsets(random_call(**WITH_OFFSETS[case])))
+    call = with_offsets(random_call(**WITH_OFFSETS[case]))
+    results = CUDNN.run(call)
+    if "d_sinks" in results:  # Summed from cuDNN's rounded output, and so as exact as that.
+        exact = answers(call, False)[0].arrays["d_sinks"]
+        last_place = float(jnp.finfo(call.dtype).eps) * abs(exact).max()
+        np.testing.assert_allclose(results.pop("d_sinks")[0], exact, rtol=0, atol=last_place)
+    assert_accurate(results, call)
