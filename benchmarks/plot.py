@@ -48,7 +48,7 @@ def write_plot(run: Run, path: Path) -> None:
 def write_speed_ups(run: Run, path: Path) -> None:
     """One pair of bars for each workload."""
     names = list(dict.fromkeys(row.name for row in run.rows()))
-    figure = Figure(figsize=(2 + 0.42 * len(names), 4), layout="constrained")
+    figure = Figure(figsize=(2 + 0.3 * len(names), 4.5), layout="constrained")
     panel = figure.subplots()
     for pass_name, shift in (("forward", -0.2), ("train", 0.2)):
         rows = [row for row in run.rows() if row.pass_name == pass_name]
@@ -56,7 +56,9 @@ def write_speed_ups(run: Run, path: Path) -> None:
         panel.bar([*bars], [*bars.values()], width=0.4, bottom=1, label=pass_name)
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_yscale("log", base=2)
-    panel.yaxis.set_major_formatter("{x:g}")
+    low, high = panel.get_ylim()
+    panel.set_yticks([x for x in (0.25, 0.5, 0.8, 1, 1.5, 2, 4, 8, 16, 32) if low <= x <= high])
+    panel.yaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
     panel.set_xticks(range(len(names)), names, rotation=45, ha="right")
     panel.set(title=f"Speed-up over the fastest JAX peer, {run.device}")
     panel.grid(axis="y", alpha=0.3)

@@ -348,18 +348,19 @@ IN_TURNS = {
     | {"query_seq_lengths": [250, 0, 40, 130], "key_value_seq_lengths": [1, 250, 0, 200]},
     "causal, grouped": ONE_WAVE | {"kv_heads": 4, "is_causal": True},
     "float32, segments": ONE_WAVE | {"dim": 64, "dtype": "float32", "segment_ids": segments(3)},
-    "window, bias": ONE_WAVE
-    | {"dim": 64, "local_window_size": (150, 5), "bias": normal("HQK", "bfloat16")},
+    "bias": ONE_WAVE | {"dim": 64, "bias": normal("HQK", "bfloat16")},
 }
+
+
+@pytest.mark.parametrize("name", IN_TURNS)
+def test_one_wave_of_short_tiles_takes_turns(name):
+    assert " 2 warpgroups in turns" in random_call(**IN_TURNS[name]).explain(device="H100").tiles
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", IN_TURNS)
 def test_two_consumers_in_turns_conform(name):
-    """Only a call with one tile for each SM gets them, so the batch is not repeated."""
-    call = random_call(**IN_TURNS[name])
-    assert " 2 warpgroups in turns" in call.explain(device="H100").tiles
-    HOPPER.check(call, repeats=1)
+    HOPPER.check(random_call(**IN_TURNS[name]), repeats=1)  # Repeats would make several waves.
 
 
 @each_case(SHAPES | STORAGE | DTYPES | OPTIONS)

@@ -32,9 +32,8 @@ def choose(problem: Problem, operands: Operands, device: Device) -> ForwardTiles
     shapes = [*_shapes(problem), *_decode_shapes(problem, operands, device)]
     tiles = _fastest(problem, operands, device, shapes)
     assert tiles is not None
-    if (tiles.teams, tiles.consumers) == (1, 2) and _count(problem, tiles) <= device.cores:
-        # Two consumers drift out of step by themselves, but not within one short tile.
-        in_turns = replace(tiles, take_turns=average_steps(problem, operands, tiles) <= _FEW_STEPS)
+    in_turns = replace(tiles, take_turns=True)
+    if _stay_in_step(problem, operands, tiles, device):
         return in_turns if budget.of(problem, operands, in_turns).fits else tiles
     return tiles
 
@@ -80,13 +79,30 @@ def can_run(problem: Problem, operands: Operands, tiles: ForwardTiles) -> bool:
     return budget.launches(problem, tiles)
 
 
+def _stay_in_step(
+    problem: Problem, operands: Operands, tiles: ForwardTiles, device: Device
+) -> bool:
+    """Two consumers drift apart with no turns, unless all that they run is one short tile."""
+    return (
+        (tiles.teams, tiles.consumers) == (1, 2)
+        and _count(problem, tiles) <= device.cores
+        and average_steps(problem, operands, tiles) <= _FEW_STEPS
+        and _steps_are_alike(problem, tiles.keys)
+    )
+
+
+def _steps_are_alike(problem: Problem, keys: int) -> bool:
+    """Only then do turns pay. Under a narrow window they are not."""
+    left, right = problem.window
+    return left is None or right is None or left + right > 2 * keys
+
+
 def _shapes(problem: Problem) -> Iterator[ForwardTiles]:
-    geometry, (left, right) = problem.geometry, problem.window
+    geometry = problem.geometry
     for (teams, consumers), keys in itertools.product(_WARPGROUPS, (128, 96, 64, 32)):
         if teams > consumers and geometry.query_length > WARPGROUP_ROWS:
             continue
-        # Turns pay where steps are alike, which under a narrow window they are not.
-        take_turns = consumers > 2 and (left is None or right is None or left + right > 2 * keys)
+        take_turns = consumers > 2 and _steps_are_alike(problem, keys)
         tiles = ForwardTiles(consumers, keys, 2, 1, geometry.value_dim, take_turns, teams=teams)
         if consumers > 1:
             yield replace(tiles, across_heads=True)
