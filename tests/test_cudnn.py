@@ -3,6 +3,7 @@
 On an H100 the backend also joins the conformance suite and the edge cases.
 """
 
+import functools
 from unittest import mock
 
 import jax
@@ -14,7 +15,7 @@ from jax.interpreters import mlir
 
 import rlx_jax
 from rlx_jax import devices
-from tests.support.accuracy import answers, assert_accurate
+from tests.support.accuracy import assert_accurate
 from tests.support.backends import CUDNN
 from tests.support.calls import booleans, normal, random_call, with_offsets
 
@@ -97,8 +98,7 @@ def as_a100():
 
 
 CASES = {
-    "packed, padded heads, sinks": SMALL
-    | {"storage": "packed grouped", "dim": 12, "is_causal": True, "sinks": normal("H")},
+    "packed, padded heads": SMALL | {"storage": "packed grouped", "dim": 12, "is_causal": True},
     "lengths and a window": SMALL
     | {
         "storage": "BHSD",
@@ -129,9 +129,26 @@ def test_both_passes_through_the_binding(as_a100, case):
     assert_accurate(call.run(None), call)
 
 
+def check_inference_with_sinks():
+    call = random_call(**SMALL, is_causal=True, sinks=normal("H"))
+    attend = functools.partial(rlx_jax.dot_product_attention, implementation="cudnn")
+    output = attend(call.query, call.key, call.value, **call.options)
+    assert_accurate({"output": np.asarray(output)[None]}, call)
+
+
+def test_inference_with_sinks(as_a100):
+    check_inference_with_sinks()
+
+
+@pytest.mark.gpu
+def test_inference_with_sinks_on_hardware():
+    check_inference_with_sinks()
+
+
 LONGER = SMALL | {"queries": 200}
 WITH_OFFSETS = {
-    "packed, sinks": LONGER | {"storage": "packed grouped", "dim": 12, "sinks": normal("H")},
+    "packed, padded heads": LONGER | {"storage": "packed grouped", "dim": 12},
+    "sinks": LONGER | {"heads": 32, "sinks": np.full(32, 3, np.float32)},
     "lengths": LONGER
     | {
         "storage": "BHSD",
@@ -152,6 +169,12 @@ def test_keys_and_values_with_an_offset(as_a100, case):
     for row, length in enumerate(WITH_OFFSETS[case].get("key_value_seq_lengths", [])):
         call.value[row, length:] = np.inf
     assert call.explain(device="A100").implementation == "cudnn"
+    assert_accurate(call.run(None), call)
+
+
+def test_padding_that_has_no_loss_sets_no_offset(as_a100):
+    call = random_call(**LONGER, is_causal=True)
+    call.value[:, 40:], call.d_output[:, 40:] = 100, 0
     assert_accurate(call.run(None), call)
 
 
@@ -197,9 +220,10 @@ def test_other_calls_run_row_wise(reason):
     assert plan.implementation == "xla" and reason in plan.passed_over["cudnn"]
 
 
-def test_lowers_to_both_kernels(as_a100):
-    function, arguments = random_call(**SMALL).function(None)
-    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+def test_lowers_to_both_kernels_under_strict_promotion(as_a100):
+    function, arguments = random_call(**CASES["lengths and a window"]).function(None)
+    with jax.numpy_dtype_promotion("strict"):
+        text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert '__cudnn$fmhaSoftmax"' in text or "__cudnn$fmhaSoftmax(" in text
     assert "__cudnn$fmhaSoftmaxBackward" in text
 
@@ -244,10 +268,4 @@ def test_low_float16_scores(keys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", WITH_OFFSETS)
 def test_offsets_on_hardware(case):
-    call = with_offsets(random_call(**WITH_OFFSETS[case]))
-    results = CUDNN.run(call)
-    if "d_sinks" in results:  # Summed from cuDNN's rounded output, and so as exact as that.
-        exact = answers(call, False)[0].arrays["d_sinks"]
-        last_place = float(jnp.finfo(call.dtype).eps) * abs(exact).max()
-        np.testing.assert_allclose(results.pop("d_sinks")[0], exact, rtol=0, atol=last_place)
-    assert_accurate(results, call)
+    CUDNN.check(with_offsets(random_call(**WITH_OFFSETS[case])))

@@ -13,10 +13,9 @@ from rlx_jax.backends.contract import Strategy
 from rlx_jax.backends.cudnn import centring
 from rlx_jax.backends.cudnn.binding import HIDDEN, Binding, has_lengths, head_size, on_one_device
 from rlx_jax.backends.cudnn.limits import refusal as refusal
-from rlx_jax.core import rounding, softmax
+from rlx_jax.core import softmax
 from rlx_jax.core.score import pending_unit
 from rlx_jax.devices import Device
-from rlx_jax.layout.geometry import reordered
 from rlx_jax.problem import Operands, Problem, Result
 
 
@@ -35,6 +34,9 @@ def strategy(problem: Problem, operands: Operands, device: Device) -> Strategy:
 
 
 def forward(problem: Problem, operands: Operands, device: Device) -> Result:
+    if operands.sinks is not None and problem.gradients:
+        # Their gradient is summed from the output, and needs the bits that cuDNN rounds away.
+        return rowwise.forward(problem, operands, device)
     call = Binding(problem, operands)
     output, own = on_one_device(Binding.forward, call)
     empty = ~call.valid(call.rows, own.shape[2])[:, None, :, 0, 0]
@@ -51,15 +53,12 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
     if operands.mask is not None or has_lengths(operands):
         output = jnp.where(empty.swapaxes(1, 2)[..., None], 0, output)
     statistics = jnp.stack([seen.maximum, jnp.where(empty, jnp.inf, log2_total)], axis=2)
-    output = reordered(problem.geometry.layout, output)
-    remainder = jnp.zeros_like(output, jnp.int8)  # cuDNN keeps none, but a sink rounds again.
-    if sink is not None:
-        remainder = rounding.remainder(output, problem.geometry.dtype)
+    output = call.store(output)
     result = Result(
-        output.astype(problem.geometry.dtype),
+        output,
         residual.swapaxes(1, 2) if problem.return_residual else None,
         statistics if problem.return_statistics else None,
-        remainder if problem.return_remainder else None,
+        jnp.zeros_like(output, jnp.int8) if problem.return_remainder else None,  # cuDNN keeps none.
     )
     if operands.bias is None:
         return result
@@ -71,12 +70,14 @@ def forward(problem: Problem, operands: Operands, device: Device) -> Result:
 def backward(
     problem: Problem, operands: Operands, device: Device, result: Result, cotangent: Result
 ) -> Operands:
+    if operands.sinks is not None:
+        return rowwise.backward(problem, operands, device, result, cotangent)
     assert result.statistics is not None
     maximum, log2_total = result.statistics[:, :, 0], result.statistics[:, :, 1]
     residual = maximum * pending_unit(problem, operands) + log2_total / softmax.LOG2_E
-    residual = jnp.where(log2_total == jnp.inf, 0, residual)
-    share = jnp.exp2(-log2_total).swapaxes(1, 2)[..., None]
-    offset = centring.value_offset(problem.geometry, result.output, share)
+    sees_keys = log2_total != jnp.inf
+    residual = jnp.where(sees_keys, residual, 0)
+    offset = centring.value_offset(problem.geometry, result.output, cotangent.output, sees_keys)
     is_moderate = _is_moderate(problem, residual) & centring.is_removable(offset)
     has_offset = offset.any()
 
@@ -92,8 +93,9 @@ def backward(
 
     call, rows = Binding(problem, operands), (residual, cotangent.output)
     plain = partial(on_one_device, Binding.backward, call, result.output, *rows)
-    centred = partial(on_one_device, centring.backward, call, offset, share, *rows)
-    return lax.switch(jnp.where(is_moderate, has_offset, 2), (plain, centred, afresh))
+    centred = partial(on_one_device, centring.backward, call, offset, sees_keys, *rows)
+    branch = jnp.where(is_moderate, has_offset.astype(jnp.int32), 2)
+    return lax.switch(branch, (plain, centred, afresh))
 
 
 def _is_moderate(problem: Problem, residual: Array) -> Array:

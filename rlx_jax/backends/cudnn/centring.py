@@ -1,7 +1,7 @@
 """Gradients for values that share an offset, from a second forward pass on values without it.
 
 cuDNN gives only a rounded output, and the offset would leave too few of its bits for `delta`; see
-`core.rounding`. Below, `share` is the `[B,S,H,1]` weight of a row's keys: 1, less that of a sink.
+`core.rounding`.
 """
 
 from dataclasses import replace
@@ -17,17 +17,22 @@ from rlx_jax.problem import Operands
 _HARMLESS_ENERGY = 2 / 3
 
 
-def value_offset(geometry: Geometry, output: Array, share: Array) -> Array:
-    """`[B,1,Hkv,D]`, and zero where it is harmless. Taken from the outputs, to omit hidden keys."""
+def value_offset(geometry: Geometry, output: Array, d_output: Array, sees_keys: Array) -> Array:
+    """`[B,1,Hkv,D]`, and zero where it is harmless. `sees_keys` is `[B,H,Sq]`.
+
+    It is the mean output, weighted by the cotangents, so that neither hidden keys nor the rows of
+    padding can move it: the other values would lose their bits to it.
+    """
 
     def total(rows: Array) -> Array:
         groups = rows.sum(1, keepdims=True).reshape(len(rows), 1, -1, geometry.group, rows.shape[3])
         return groups.sum(3)
 
-    output = geometry.output.read([output]).astype(jnp.float32)
-    mean = total(share * output) / total(share**2)
-    in_mean = (mean**2 * total(share**2)).sum(3, keepdims=True)
-    is_harmful = in_mean > _HARMLESS_ENERGY * total(output**2).sum(3, keepdims=True)
+    output, d_output = (geometry.output.read([x]).astype(jnp.float32) for x in (output, d_output))
+    weight = jnp.where(sees_keys.mT, (d_output**2).sum(3), 0)[..., None]
+    mean = total(weight * output) / total(weight)
+    in_mean = (mean**2 * total(weight)).sum(3, keepdims=True)
+    is_harmful = in_mean > _HARMLESS_ENERGY * total(weight * output**2).sum(3, keepdims=True)
     return jnp.where(is_harmful, mean, 0).astype(geometry.dtype)
 
 
@@ -38,9 +43,8 @@ def is_removable(offset: Array) -> Array:
 
 
 def backward(
-    call: Binding, offset: Array, share: Array, residual: Array, d_output: Array
+    call: Binding, offset: Array, sees_keys: Array, residual: Array, d_output: Array
 ) -> Operands:
-    call, group = replace(call, value_offset=offset), call.problem.geometry.group
-    # A sink's value, which is zero, moves with the others.
-    output = share * call.forward()[0] - (1 - share) * offset.repeat(group, axis=2)
-    return call.backward(call.store(jnp.where(share == 0, 0, output)), residual, d_output)
+    call = replace(call, value_offset=offset)
+    output = jnp.where(sees_keys.mT[..., None], call.forward()[0], 0)
+    return call.backward(call.store(output), residual, d_output)
