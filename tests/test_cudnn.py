@@ -3,7 +3,6 @@
 On an H100 the backend also joins the conformance suite and the edge cases.
 """
 
-import functools
 from unittest import mock
 
 import jax
@@ -131,8 +130,8 @@ def test_both_passes_through_the_binding(as_a100, case):
 
 def check_inference_with_sinks():
     call = random_call(**SMALL, is_causal=True, sinks=normal("H"))
-    attend = functools.partial(rlx_jax.dot_product_attention, implementation="cudnn")
-    output = attend(call.query, call.key, call.value, **call.options)
+    qkv = call.query, call.key, call.value
+    output = rlx_jax.dot_product_attention(*qkv, implementation="cudnn", **call.options)
     assert_accurate({"output": np.asarray(output)[None]}, call)
 
 
